@@ -1,0 +1,137 @@
+"""An adapter file: the trained weights, and everything needed to edit and classify with them."""
+
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ggl import lora_formats, runs
+from ggl.archive import read_archive, write_archive
+from ggl.classifiers.spec import ClassifierSpec
+from ggl.data.listing import Class
+from ggl.data.names import match_classes
+from ggl.editor import Editor
+from ggl.errors import UserError
+from ggl.hub import CLASSIFIER_NAME, absolute_classifier
+from ggl.nets.weights import check_tensors
+from ggl.policy import Policy
+from ggl.prior import PriorFiles
+from ggl.settings import ASSETS, STABLE_DIFFUSION, Edit, default_edit
+from ggl.tone import Tone
+
+
+@dataclass(frozen=True)
+class Adapter:
+    edit: Edit
+    lora: dict[str, Tensor] = field(default_factory=dict)
+    tone: dict[str, Tensor] = field(default_factory=dict)
+    policy: Policy = field(default_factory=Policy)
+    classifier: ClassifierSpec | None = None
+    # Hashes of the training and validation images: "images" by content, and, if the run
+    # reserved its own test set, "sources" by Item.source.
+    seen: dict[str, Tensor] = field(default_factory=dict)
+    training: dict[str, Any] = field(default_factory=dict)  # the data and progress behind it
+
+    def save(self, path: Path) -> None:
+        assert self.classifier
+        spec = self.classifier
+        header = {
+            "edit": asdict(self.edit),
+            "policy": asdict(self.policy),
+            "classifier": {"name": spec.name, "template": spec.template, "classes": spec.classes},
+            "training": self.training,
+        }
+        groups = {"lora": self.lora, "tone": self.tone, "probe": spec.probe, "seen": self.seen}
+        write_archive(path, groups, header)
+
+    def with_edit(self, edit: Edit) -> "Adapter":
+        """Another tool's LoRA comes with size 0, which stands for the prior's own size."""
+        return replace(
+            self, edit=replace(edit, size=edit.size or PriorFiles(edit.prior).native_size)
+        )
+
+    def editor(self, device: torch.device, dtype: torch.dtype) -> Editor:
+        """An editor with the LoRA merged into the prior, so that it costs nothing to run."""
+        tone = None
+        if self.tone:
+            tone = Tone(torch.Generator()).requires_grad_(False)
+            check_tensors(tone.state_dict(), self.tone, "the adapter's tone")
+            tone.load_state_dict(self.tone)
+            tone.to(device)
+        return Editor(PriorFiles(self.edit.prior).load(device, dtype, self.lora), self.edit, tone)
+
+
+def shipped_glasses() -> dict[str, Path]:
+    return {file.stem: file for file in ASSETS.glob("*.safetensors")}
+
+
+def adapter_path(run: str | Path) -> Path:
+    """The file behind a run folder, a LoRA folder, a file, or the name of shipped glasses."""
+    path, shipped = Path(run), shipped_glasses()
+    if path.is_file():
+        return path
+    for name in (runs.BEST, *lora_formats.FILE_NAMES):
+        if (path / name).is_file():
+            return path / name
+    if (path / runs.CHECKPOINT).is_file():
+        raise UserError(f"{run} has no adapter yet; finish its training with --resume")
+    if str(run) in shipped:
+        return shipped[str(run)]
+    if pickles := [file for file in path.glob("*") if file.suffix in (".bin", ".pt")]:
+        return pickles[0]  # reading it gives the remedy
+    raise UserError(
+        f"no glasses at {run}; give a run folder, an adapter file or one of: {', '.join(shipped)}"
+    )
+
+
+def read_adapter(run: str | Path) -> Adapter:
+    path = adapter_path(run)
+    groups, header = read_archive(path)
+    if header is None:  # another tool's LoRA says nothing of how to edit: assume the paper's way
+        rl = any(".lora.down." in name for name in groups[""])
+        edit = default_edit(STABLE_DIFFUSION, 0, "paper", rl)
+        return Adapter(edit, lora_formats.imported(path, groups[""]))
+    if "edit" not in header:
+        raise UserError(f"{path} is not an adapter; give the run's folder or its {runs.BEST}")
+    spec = header["classifier"]
+    classes = [Class(*pair) for pair in spec["classes"]]
+    return Adapter(
+        Edit(**header["edit"]),
+        groups.get("lora", {}),
+        groups.get("tone", {}),
+        Policy(**header["policy"]),
+        ClassifierSpec(spec["name"], classes, spec["template"], groups.get("probe", {})),
+        groups.get("seen", {}),
+        header["training"],
+    )
+
+
+def choose_classifier(
+    choice: str | ClassifierSpec, classes: list[Class], template: str | None
+) -> tuple[ClassifierSpec, dict[str, int]]:
+    """A new classifier over `classes`, or a run's own; and where each class is among its logits."""
+    spec = choice if isinstance(choice, ClassifierSpec) else None
+    if isinstance(choice, str) and CLASSIFIER_NAME.fullmatch(choice):
+        spec = ClassifierSpec(absolute_classifier(choice), classes)
+    elif isinstance(choice, str) and (Path(choice).exists() or choice in shipped_glasses()):
+        with suppress(UserError):
+            spec = read_adapter(choice).classifier
+    if spec is None:
+        raise UserError(
+            f"--classifier {choice} is not a run, and names no kind; "
+            "put clip:, open_clip:, timm:, hf: or probe: before the model"
+        )
+    if spec.has_own_head:  # it knows its classes, whichever of them the run met
+        spec = replace(spec, classes=classes)
+    positions = match_classes(classes, spec.classes)
+    if unknown := [label for label in classes if label.id not in positions]:
+        raise UserError(
+            f"the run doesn't know class '{unknown[0]}' ({len(unknown)} unknown in all); remove or "
+            "rename it, or pass --classifier to start from the data's own classes"
+        )
+    spec = replace(spec, template=template or spec.template)
+    spec.check()
+    return spec, positions

@@ -1,0 +1,145 @@
+"""Image networks from transformers, timm and open_clip, behind one shape."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ggl.errors import UserError
+from ggl.hub import model_folder, read_json, weights_file
+from ggl.nets.weights import check_tensors, read_tensors
+
+_FILES = ["*.json", "*.txt", "*.model", "model.safetensors", "model-*.safetensors"]
+
+
+class Backbone(NamedTuple):
+    network: nn.Module
+    run: Callable[[Any, Tensor], Tensor]  # (network, normalised pixels) -> [B, width]
+    size: int
+    mean: Sequence[float]
+    std: Sequence[float]
+
+
+def model_config(name: str) -> dict[str, Any]:
+    return read_json(model_folder(name, ["*.json"]) / "config.json")
+
+
+def _pretrained(class_name: str, name: str, unused: str = "pooler") -> tuple[Any, Path]:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    folder = model_folder(name, _FILES)
+    if not (folder / "model.safetensors.index.json").exists():
+        weights_file(folder, "model")
+    try:
+        model, report = getattr(transformers, class_name).from_pretrained(
+            folder,
+            use_safetensors=True,
+            dtype=torch.float32,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    except Exception as error:  # transformers has no error type of its own
+        reason = str(error).splitlines()[0]
+        raise UserError(f"can't load {name} ({reason}); check the classifier's kind") from error
+    if missing := sorted(key for key in report["missing_keys"] if unused not in key):
+        raise UserError(f"{name} lacks tensor {missing[0]}; check its kind, or use probe:{name}")
+    return model.eval().requires_grad_(False), folder
+
+
+def _preprocessing(folder: Path, config: Any) -> tuple[int, Sequence[float], Sequence[float]]:
+    found = read_json(folder / "preprocessor_config.json")
+    size = found.get("crop_size") or found.get("size") or config.image_size
+    size = next(filter(None, size.values())) if isinstance(size, dict) else size
+    if not found.get("do_normalize", True):
+        return size, [0.0] * 3, [1.0] * 3
+    return size, found["image_mean"], found["image_std"]
+
+
+def transformers_classifier(name: str) -> Backbone:
+    model, folder = _pretrained("AutoModelForImageClassification", name)
+    return Backbone(model, lambda m, x: m(x).logits, *_preprocessing(folder, model.config))
+
+
+def transformers_features(name: str, pixels: int | None) -> Backbone:
+    model, folder = _pretrained("AutoModel", name)
+    model = getattr(model, "vision_model", model)
+    size, mean, std = _preprocessing(folder, model.config)
+    kind = model.config.model_type
+    # These fix their input size unless told otherwise; DINOv2 and convolutional nets don't.
+    rigid = kind in ("vit", "deit", "clip_vision_model", "siglip_vision_model")
+    resized = rigid and (pixels or size) != model.config.image_size
+    options = {"interpolate_pos_encoding": True} if resized else {}
+
+    def run(network: Any, x: Tensor) -> Tensor:
+        output = network(x, **options)
+        if kind in ("vit", "deit"):  # their pooler is often untrained
+            return output.last_hidden_state[:, 0]
+        return output.pooler_output.flatten(1)
+
+    return Backbone(model, run, pixels or size, mean, std)
+
+
+def timm_network(name: str, pixels: int | None, keep_head: bool) -> Backbone:
+    import timm
+
+    folder = model_folder(name, _FILES)
+    weights, config = weights_file(folder, "model"), read_json(folder / "config.json")
+    if "architecture" not in config:
+        raise UserError(f"{name} is not a timm model; try hf:{name}")
+    options = config.get("model_args", {}) | {"num_classes": config.get("num_classes", 1000)}
+    if pixels and config.get("pretrained_cfg", config).get("fixed_input_size"):
+        options["dynamic_img_size"] = True
+    model: Any = timm.create_model(config["architecture"], **options)
+    tensors = read_tensors(weights)[0]
+    check_tensors(model.state_dict(), tensors, name)
+    model.load_state_dict(tensors)
+    if not keep_head:
+        model.reset_classifier(0)
+    found = model.pretrained_cfg | config.get("pretrained_cfg", config)
+    size = pixels or found["input_size"][-1]
+    return Backbone(model, lambda m, x: m(x), size, found["mean"], found["std"])
+
+
+@torch.no_grad()
+def clip(name: str, prompts: list[str]) -> tuple[Backbone, Tensor]:
+    """The image tower, and the prompts' embeddings scaled by the temperature."""
+    from transformers import CLIPTokenizer
+
+    model, folder = _pretrained("CLIPModel", name)
+    tokenizer = CLIPTokenizer.from_pretrained(folder)
+    length = model.config.text_config.max_position_embeddings
+    tokens = tokenizer(
+        prompts, padding=True, truncation=True, max_length=length, return_tensors="pt"
+    )
+    texts = model.text_projection(model.text_model(**tokens).pooler_output)
+    _, mean, std = _preprocessing(folder, model.config.vision_config)
+    tower = nn.ModuleList([model.vision_model, model.visual_projection])
+
+    def run(network: Any, x: Tensor) -> Tensor:
+        return F.normalize(network[1](network[0](x).pooler_output).float())
+
+    backbone = Backbone(tower, run, model.config.vision_config.image_size, mean, std)
+    return backbone, model.logit_scale.exp() * F.normalize(texts)
+
+
+@torch.no_grad()
+def open_clip(name: str, prompts: list[str]) -> tuple[Backbone, Tensor]:
+    import open_clip as library
+
+    folder = model_folder(name, [*_FILES[:3], "open_clip_model.safetensors"])
+    weights = weights_file(folder, "open_clip_model")
+    read_json(folder / "open_clip_config.json")
+    model = library.create_model(f"local-dir:{folder}", load_weights=False).eval()
+    library.load_checkpoint(model, str(weights))
+    texts = model.encode_text(library.get_tokenizer(f"local-dir:{folder}")(prompts), normalize=True)
+    found = library.get_model_preprocess_cfg(model)
+    size = found["size"] if isinstance(found["size"], int) else found["size"][0]
+    backbone = Backbone(
+        model.visual, lambda m, x: F.normalize(m(x).float()), size, found["mean"], found["std"]
+    )
+    return backbone, model.logit_scale.exp() * texts

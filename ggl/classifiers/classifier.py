@@ -1,0 +1,100 @@
+"""One classifier for the loss, the reward and the evaluation, so that all three resize alike."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ggl import hardware
+from ggl.classifiers import backbones
+from ggl.classifiers.spec import ClassifierSpec
+from ggl.data.listing import Class
+from ggl.data.names import imagenet_names, plain, prompts_for
+from ggl.errors import UserError
+
+
+class Classifier(nn.Module):
+    """A backbone in `dtype`, then a linear head in fp32."""
+
+    def __init__(self, backbone: backbones.Backbone, device: torch.device, dtype: torch.dtype):
+        super().__init__()
+        self.network = backbone.network.eval().requires_grad_(False)
+        hardware.place(self.network, device, dtype)
+        self.run, self.size, self.dtype = backbone.run, backbone.size, dtype
+        self.mean = torch.tensor(backbone.mean, device=device).view(-1, 1, 1)
+        self.std = torch.tensor(backbone.std, device=device).view(-1, 1, 1)
+        self.weight = self.bias = torch.empty(0)
+
+    def set_head(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        self.weight = weight.to(self.mean)
+        self.bias = (torch.zeros(len(weight)) if bias is None else bias).to(self.mean)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.features(images))
+
+    def head(self, features: Tensor) -> Tensor:
+        return F.linear(features, self.weight, self.bias)
+
+    def features(self, images: Tensor) -> Tensor:
+        x = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        if x.shape[2:] != (self.size, self.size):  # the paper's resize: no crop, no antialiasing
+            x = F.interpolate(x, (self.size, self.size), mode="bicubic")
+        return self.run(self.network, x.to(self.dtype)).float()
+
+    def compile_backbone(self) -> None:
+        self.run = hardware.compiled(self.run)
+
+
+def _output_order(spec: ClassifierSpec) -> list[int]:
+    """A pretrained head's outputs, ours first. The others stay, as wrong answers."""
+    config = backbones.model_config(spec.model)
+    labels = config.get("id2label") or {}
+    names = config.get("label_names") or [labels[str(index)] for index in range(len(labels))]
+    count = len(names) or config.get("num_classes", 1000)
+    wordnet: list[str] = []
+    if count == 1000 and (not names or names[0].startswith("tench")):
+        wordnet, names = list(imagenet_names()), list(imagenet_names().values())
+    outputs: dict[str, list[int]] = {}
+    for index, synonyms in enumerate(names):
+        for name in {plain(name) for name in (synonyms, *synonyms.split(","))}:
+            outputs.setdefault(name, []).append(index)
+
+    def find(label: Class) -> int:
+        if label.id in wordnet:
+            return wordnet.index(label.id)
+        if len(found := outputs.get(plain(str(label)), [])) == 1:
+            return found[0]
+        if label.name is None and label.id.isdecimal() and int(label.id) < count:
+            return int(label.id)
+        raise UserError(
+            f"{spec.name} has {'several outputs' if found else 'no output'} for class '{label}'; "
+            f"rename it with --class-names, or use probe:{spec.model}"
+        )
+
+    ours = [find(label) for label in spec.classes]
+    if len(set(ours)) < len(ours):
+        raise UserError(f"two classes name one output of {spec.name}; merge or rename them")
+    return ours + sorted(set(range(count)) - set(ours))
+
+
+def load_classifier(spec: ClassifierSpec, device: torch.device, dtype: torch.dtype) -> Classifier:
+    """A probe that still needs fitting comes without a head."""
+    head: dict[str, Tensor]
+    if spec.kind in ("clip", "open_clip"):
+        load = backbones.clip if spec.kind == "clip" else backbones.open_clip
+        backbone, texts = load(spec.model, prompts_for(spec.classes, spec.template))
+        head = {"weight": texts}
+    elif spec.has_own_head:
+        order = _output_order(spec)
+        head = {"weight": torch.eye(len(order))[order]}
+        if spec.kind == "timm":
+            backbone = backbones.timm_network(spec.model, None, keep_head=True)
+        else:
+            backbone = backbones.transformers_classifier(spec.model)
+    elif "architecture" in backbones.model_config(spec.model):
+        backbone, head = backbones.timm_network(spec.model, spec.pixels, False), spec.probe
+    else:
+        backbone, head = backbones.transformers_features(spec.model, spec.pixels), spec.probe
+    classifier = Classifier(backbone, device, dtype)
+    if head:
+        classifier.set_head(**head)
+    return classifier

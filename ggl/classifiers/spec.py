@@ -1,0 +1,54 @@
+"""Which classifier, over which classes."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from ggl.data.listing import Class
+from ggl.data.names import prompts_for
+from ggl.errors import UserError
+from ggl.hub import CLASSIFIER_NAME, check_model_name
+from ggl.settings import TEMPLATE
+
+
+@dataclass(frozen=True)
+class ClassifierSpec:
+    name: str  # KIND:ID[@PIXELS]
+    classes: list[Class]  # the first logits are theirs, in this order
+    template: str = TEMPLATE
+    probe: dict[str, Tensor] = field(default_factory=dict)  # a fitted head, for the probe kind
+
+    def _part(self, index: int) -> str:
+        match = CLASSIFIER_NAME.fullmatch(self.name)
+        assert match
+        return match[index]
+
+    @property
+    def kind(self) -> str:
+        return self._part(1)
+
+    @property
+    def model(self) -> str:
+        return self._part(2)
+
+    @property
+    def pixels(self) -> int | None:
+        return int(self._part(3)) if self._part(3) else None
+
+    @property
+    def needs_fitting(self) -> bool:
+        return self.kind == "probe" and not self.probe
+
+    @property
+    def has_own_head(self) -> bool:
+        return self.kind in ("timm", "hf")
+
+    def check(self) -> None:
+        """Find what mistakes can be found before any weights load."""
+        check_model_name(self.model)
+        if self.pixels and self.kind != "probe":
+            raise UserError(f"only probe: takes @PIXELS; drop it from {self.name}")
+        if len(self.classes) < 2 and not self.has_own_head:
+            raise UserError("the data has only one class; --data should hold a folder for each")
+        if self.kind in ("clip", "open_clip"):
+            prompts_for(self.classes, self.template)

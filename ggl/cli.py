@@ -1,0 +1,64 @@
+"""Dispatch to a command, and turn a user's mistake into one line."""
+
+import errno
+import importlib
+import os
+import signal
+import sys
+
+from ggl.errors import UserError
+
+COMMANDS = {
+    "train-sft": "train glasses by backpropagation through the classifier",
+    "train-rl": "train glasses by PPO, without the classifier's gradients",
+    "evaluate": "measure what glasses do to the classifier's accuracy",
+    "export": "write a run's LoRA in the format of diffusers",
+}
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
+_KEPT = "saved work is kept"
+
+
+def _explain(error: Exception) -> str | None:
+    """A line for the user, or None for a fault of ours, which deserves its traceback."""
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and any(text in str(error) for text in _OUT_OF_MEMORY)
+    ):
+        return f"out of memory; {_KEPT}. Lower --micro-batch, and add --resume if training"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"the disk is full; {_KEPT}. Free space, or move the folder and change --out"
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}; check the path and its permissions"
+    return None
+
+
+def _stop(number: int, frame: object) -> None:
+    raise KeyboardInterrupt(number)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("-h", "--help"):
+        print("usage: ggl COMMAND [--help]\n")
+        print("\n".join(f"  {name:10} {purpose}" for name, purpose in COMMANDS.items()))
+        return 0
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    previous = signal.signal(signal.SIGTERM, _stop)
+    try:
+        if command not in COMMANDS:
+            raise UserError(f"no command {command}; choose from {', '.join(COMMANDS)}")
+        importlib.import_module(f"ggl.commands.{command.replace('-', '_')}").main(rest)
+    except KeyboardInterrupt as interrupt:
+        again = "add --resume" if command.startswith("train") else "run the same command"
+        print(f"ggl: stopped; {_KEPT}. To continue, {again}", file=sys.stderr)
+        return 128 + (interrupt.args[0] if interrupt.args else signal.SIGINT)
+    except Exception as error:
+        if (line := _explain(error)) is None:
+            raise
+        print("ggl:", *line.split(), file=sys.stderr)
+        return 2
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return 0

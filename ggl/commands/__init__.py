@@ -1,0 +1,1 @@
+"""One file a command. Each has `main(arguments)`, and none imports another."""

@@ -1,0 +1,32 @@
+"""ggl evaluate"""
+
+from dataclasses import dataclass
+
+import tyro
+
+from ggl import runs
+from ggl.flags import parse
+from ggl.settings import EvaluateOptions
+
+
+@dataclass(frozen=True)
+class Flags(EvaluateOptions):
+    """Score the classifier alone, the untuned prior and each run, on the same images and noise."""
+
+    run: tyro.conf.Positional[tuple[str, ...]] = ()
+    """Run folders, adapter files or names of shipped glasses."""
+
+
+def _newest_sample_runs() -> list[str]:
+    found = []
+    for stem in ("sample-sft", "sample-rl"):
+        found += [str(run) for run in runs.numbered(stem) if (run / runs.BEST).exists()][-1:]
+    return found
+
+
+def main(arguments: list[str]) -> None:
+    flags = parse(Flags, arguments, "ggl evaluate")
+    flags.check()
+    from ggl.evaluation.table import evaluate
+
+    evaluate(list(flags.run) or ([] if flags.data else _newest_sample_runs()), flags)

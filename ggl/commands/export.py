@@ -1,0 +1,37 @@
+"""ggl export"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import tyro
+
+from ggl.errors import UserError
+from ggl.files import replacing
+from ggl.flags import parse
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Write a run's LoRA in the format of diffusers."""
+
+    run: tyro.conf.Positional[str]
+    """A run folder, an adapter file or the name of shipped glasses."""
+    out: Path
+    """A .safetensors file, or a folder to hold pytorch_lora_weights.safetensors."""
+
+
+def main(arguments: list[str]) -> None:
+    flags = parse(Flags, arguments, "ggl export")
+    from ggl.adapter import read_adapter
+    from ggl.lora_formats import FILE_NAMES, exported
+
+    path = flags.out if flags.out.suffix == ".safetensors" else flags.out / FILE_NAMES[0]
+    if path.exists():
+        raise UserError(f"{path} exists; remove it, or change --out")
+    adapter = read_adapter(flags.run)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        file.write(exported(adapter.lora))
+    print(f"wrote {path}, for {adapter.edit.prior}")
+    if adapter.tone:
+        print("It holds the UNet's LoRA alone; the gain and offset stay in the run's adapter.")

@@ -1,0 +1,26 @@
+"""Messages and progress go to standard output, which leaves standard error to mistakes."""
+
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+
+def say(message: str) -> None:
+    tqdm.write(message, file=sys.stdout)
+    sys.stdout.flush()
+
+
+def progress(description: str, total: float, **options: Any) -> tqdm:
+    """A bar that appears only if the work is slow, and doesn't flood a log file."""
+    live = sys.stdout.isatty()
+    return tqdm(
+        desc=description,
+        total=total,
+        file=sys.stdout,
+        leave=False,
+        delay=1 if live else 20,
+        mininterval=0.2 if live else 20,
+        maxinterval=60,
+        **options,
+    )

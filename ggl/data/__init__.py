@@ -1,0 +1,1 @@
+"""Labelled images: finding them, reading them, splitting them and degrading them."""

@@ -1,0 +1,217 @@
+"""Random degradations of a batch, each image at its own strength.
+
+Lengths are in units of a 32nd of the image's side. Random numbers come from a CPU generator, so
+a seed gives the same images on every device.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ggl.diffusion.noise import generator
+
+CLEAN_SHARE = 0.08  # of training images are left alone, so that the glasses learn to do no harm
+STACKED_SHARE = 0.25  # get a second degradation, where there is more than one to choose from
+
+
+class Dice:
+    """Random draws shaped to broadcast over a batch."""
+
+    def __init__(self, images: Tensor, source: torch.Generator) -> None:
+        self.count, _, self.height, self.width = images.shape
+        self.unit = min(self.height, self.width) / 32
+        self.device, self.source = images.device, source
+
+    def uniform(self, low: float, high: float, channels: int = 1) -> Tensor:
+        draws = torch.rand(self.count, channels, 1, 1, generator=self.source)
+        return (low + (high - low) * draws).to(self.device)
+
+    def log_uniform(self, low: float, high: float) -> Tensor:
+        return self.uniform(math.log(low), math.log(high)).exp()
+
+    def chance(self, probability: float) -> Tensor:
+        return self.uniform(0, 1) < probability
+
+    def normal(self, channels: int) -> Tensor:
+        shape = (self.count, channels, self.height, self.width)
+        return torch.randn(shape, generator=self.source).to(self.device)
+
+    def field(self, channels: int, grain: Tensor, stretch: Tensor | float = 1.0) -> Tensor:
+        """Smooth noise of unit variance, with features `grain` wide and `stretch` times as long."""
+        fy = torch.fft.fftfreq(self.height).to(self.device)[:, None]
+        fx = torch.fft.rfftfreq(self.width).to(self.device)
+        along, across = self.rotated(fx, fy)
+        squared = (2 * math.pi * grain * self.unit) ** 2 * ((along * stretch) ** 2 + across**2)
+        spectrum = torch.fft.rfft2(self.normal(channels)) / (1 + squared)
+        field = torch.fft.irfft2(spectrum, s=(self.height, self.width))
+        field = field - field.mean((2, 3), keepdim=True)
+        return field / field.std((2, 3), keepdim=True)
+
+    def rotated(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        angle = self.uniform(0, math.pi)
+        return x * angle.cos() + y * angle.sin(), y * angle.cos() - x * angle.sin()
+
+
+def _displace(x: Tensor, offsets: Tensor) -> Tensor:
+    """Read each pixel from `offsets` [B, 2, H, W] away, where the image is 2 wide."""
+    grid = (_coordinates(x) + offsets).permute(0, 2, 3, 1)
+    return F.grid_sample(x, grid, padding_mode="reflection", align_corners=False)
+
+
+def _coordinates(x: Tensor) -> Tensor:
+    ys, xs = ((2 * torch.arange(n, device=x.device) + 1) / n - 1 for n in x.shape[2:])
+    return torch.stack(torch.meshgrid(xs, ys, indexing="xy"))[None]
+
+
+def gaussian_noise(x: Tensor, dice: Dice) -> Tensor:
+    return x + dice.uniform(0.02, 0.16) * dice.normal(3)
+
+
+def sensor_noise(x: Tensor, dice: Dice) -> Tensor:
+    """Grows with brightness; sometimes grey, sometimes grainy."""
+    noise = torch.where(dice.chance(0.25), dice.field(3, dice.uniform(0.1, 0.6)), dice.normal(3))
+    noise = torch.where(dice.chance(0.2), noise[:, :1], noise)
+    return x + dice.uniform(0.04, 0.25) * x.clamp(min=1e-6) ** dice.uniform(0.2, 1) * noise
+
+
+def stuck_pixels(x: Tensor, dice: Dice) -> Tensor:
+    luck = dice.normal(3)
+    luck = torch.where(dice.chance(0.3), luck[:, :1], luck)
+    return torch.where(luck.abs() > dice.uniform(1.5, 2.6), (luck > 0).to(x.dtype), x)
+
+
+def lens_blur(x: Tensor, dice: Dice) -> Tensor:
+    """One kernel family: bell-shaped to flat-topped, round to a streak."""
+    radius = min(math.ceil(6 * dice.unit), min(x.shape[2:]) - 1)
+    taps = torch.arange(-radius, radius + 1, device=x.device) / dice.unit
+    along, across = dice.rotated(taps, taps[:, None])
+    streak, width = dice.chance(0.4), dice.uniform(0.6, 2.4)
+    length = torch.where(streak, dice.uniform(1.5, 6), width * dice.uniform(1, 1.3))
+    width = torch.where(streak, dice.uniform(0.4, 0.8), width)
+    distance = ((along / length) ** 2 + (across / width) ** 2).sqrt()
+    kernel = torch.exp(-(distance ** dice.log_uniform(1.5, 6)))
+    padded = F.pad(x, [radius] * 4, mode="reflect")
+    size = padded.shape[2:]
+    response = torch.fft.rfft2(kernel / kernel.sum((2, 3), keepdim=True), s=size)
+    blurred = torch.fft.irfft2(torch.fft.rfft2(padded) * response, s=size)
+    return blurred[:, :, 2 * radius :, 2 * radius :]
+
+
+def camera_shake(x: Tensor, dice: Dice) -> Tensor:
+    """An exposure during which the camera slides, turns and moves closer."""
+    position = _coordinates(x)
+    turned = torch.stack([-position[:, 1], position[:, 0]], dim=1)
+    motion = dice.chance(0.5) * dice.uniform(-0.3, 0.3, 2)
+    motion = motion + dice.chance(0.3) * dice.uniform(-0.25, 0.25) * turned
+    motion = motion + dice.chance(0.6) * dice.uniform(-0.3, 0.1) * position
+    start = dice.uniform(-0.5, 0)
+    return torch.stack([_displace(x, (start + i / 11) * motion) for i in range(12)]).mean(0)
+
+
+def compression(x: Tensor, dice: Dice) -> Tensor:
+    from torchvision.transforms.v2.functional import jpeg
+
+    qualities = dice.log_uniform(8, 75).flatten().int().tolist()
+    pixels = (x * 255).round().byte().cpu()  # the codec runs on the CPU only
+    coded = [jpeg(image, quality) for image, quality in zip(pixels, qualities, strict=True)]
+    return torch.stack(coded).to(x.device) / 255
+
+
+def resampling(x: Tensor, dice: Dice) -> Tensor:
+    results = []
+    for image, (scale, down, up) in zip(x, dice.uniform(0, 1, 3).flatten(1).tolist(), strict=True):
+        factor = (0.3 + 0.6 * scale) / max(1, dice.unit) ** 0.4
+        size = [max(1, round(side * factor)) for side in x.shape[2:]]
+        small = F.interpolate(image[None], size, mode="bilinear", antialias=down > 0.4)
+        mode = "bilinear" if up > 0.7 else "nearest-exact"
+        results.append(F.interpolate(small, x.shape[2:], mode=mode))
+    return torch.cat(results)
+
+
+def warping(x: Tensor, dice: Dice) -> Tensor:
+    """From pixels that scatter, as through rough glass, to slow ripples."""
+    grain = dice.log_uniform(0.03, 4)
+    reach = dice.uniform(0.3, 1.3) / 16
+    return _displace(x, reach * dice.field(2, grain))
+
+
+def contrast(x: Tensor, dice: Dice) -> Tensor:
+    gain = dice.log_uniform(0.08, 0.8)
+    means = x.mean((2, 3), keepdim=True)
+    pivot = torch.where(dice.chance(0.6), means, dice.uniform(0.1, 0.9))
+    return pivot + gain * (x - pivot)
+
+
+def colour(x: Tensor, dice: Dice) -> Tensor:
+    """Saturation, gamma, exposure and a colour cast."""
+    grey = x.mean(1, keepdim=True)
+    x = torch.where(dice.chance(0.4), grey + dice.log_uniform(0.2, 4) * (x - grey), x)
+    x = x.clamp(1e-6, 1) ** dice.log_uniform(0.6, 1.5)
+    return x * dice.log_uniform(0.7, 1.4) + dice.uniform(-0.1, 0.3) + dice.uniform(-0.03, 0.03, 3)
+
+
+def haze(x: Tensor, dice: Dice) -> Tensor:
+    """Patchy mist: the scene gives way to scattered light."""
+    density = dice.uniform(0.2, 0.75) + dice.uniform(0, 0.08) * dice.field(1, dice.uniform(2, 8))
+    light = dice.uniform(0.3, 0.9) + dice.uniform(-0.03, 0.03, 3)
+    light = light + dice.uniform(0, 0.25) * dice.field(1, dice.log_uniform(1.5, 10))
+    return torch.lerp(x, light.clamp(0, 1), density.clamp(0, 0.9))
+
+
+def particles(x: Tensor, dice: Dice) -> Tensor:
+    """Specks, streaks and splashes in front of the scene; mostly pale, and some veil it."""
+    field = dice.field(1, dice.log_uniform(0.15, 1.5), dice.log_uniform(1, 10))
+    cover = ((field - dice.uniform(0.6, 1.8)) * dice.log_uniform(0.7, 4)).clamp(0, 1)
+    cover = cover * dice.uniform(0.5, 1) + dice.chance(0.5) * dice.uniform(0, 0.35)
+    tint = torch.where(dice.chance(0.75), dice.uniform(0.85, 1.2), dice.uniform(0, 0.6, 3))
+    return torch.lerp(x, tint, cover.clamp(max=1))
+
+
+def film(x: Tensor, dice: Dice) -> Tensor:
+    """A textured, translucent layer, like a dirty window."""
+    texture = dice.field(1, dice.log_uniform(0.3, 3), dice.log_uniform(1, 3))
+    texture = texture + dice.uniform(0, 0.6) * dice.field(1, dice.uniform(0.1, 0.5))
+    layer = dice.uniform(0.15, 0.45) + dice.uniform(0.02, 0.11) * texture
+    return dice.uniform(0.55, 0.95) * x + layer.clamp(min=0) * dice.uniform(0.85, 1.1, 3)
+
+
+Degradation = Callable[[Tensor, Dice], Tensor]
+FAMILIES: dict[str, tuple[Degradation, ...]] = {
+    "noise": (gaussian_noise, sensor_noise, stuck_pixels),
+    "blur": (lens_blur, camera_shake),
+    "compression": (compression,),
+    "resampling": (resampling,),
+    "warping": (warping,),
+    "contrast": (contrast,),
+    "colour": (colour,),
+    "haze": (haze,),
+    "overlay": (particles, film),
+    "gaussian_noise": (gaussian_noise,),
+}
+
+
+def degrade(
+    images: Tensor, kinds: Sequence[str], source: torch.Generator, clean_share: float = 0.0
+) -> Tensor:
+    """Degrade each image by one or two of `kinds`, and round to 8 bits as a file would."""
+    families = FAMILIES if "all" in kinds else kinds
+    choices = list(dict.fromkeys(choice for family in families for choice in FAMILIES[family]))
+    images = images.clone()
+    luck = torch.rand(len(images), generator=source)
+    for share in (1 - clean_share, STACKED_SHARE)[: len(choices)]:
+        picks = torch.randint(len(choices), (len(images),), generator=source)
+        for index, degradation in enumerate(choices):
+            chosen = ((picks == index) & (luck < share)).nonzero()[:, 0]
+            if len(chosen):
+                part = images[chosen]
+                images[chosen] = degradation(part, Dice(part, source)).clamp(0, 1)
+    return (images * 255).round() / 255
+
+
+def degrade_each(images: Tensor, kinds: Sequence[str], seed: int, ids: Sequence[int]) -> Tensor:
+    """For validation and testing: each result depends on the seed and the image's id alone."""
+    pairs = zip(images, ids, strict=True)
+    return torch.cat([degrade(x[None], kinds, generator("degrade", seed, i)) for x, i in pairs])

@@ -1,0 +1,61 @@
+"""What a data set holds, known without decoding an image."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+_SPLIT_NAMES = {
+    "train": ("train", "training", "traindataset", "trainvaldataset"),
+    "val": ("val", "valid", "validation", "dev"),
+    "test": ("test", "testing", "testdataset"),
+}
+
+
+def split_named(name: str) -> str | None:
+    """Which of train, val and test a folder, a file or a cell is named after."""
+    return next((split for split, names in _SPLIT_NAMES.items() if name.lower() in names), None)
+
+
+class Class(NamedTuple):
+    id: str  # unique, unlike names: ImageNet has two missiles
+    name: str | None
+
+    def __str__(self) -> str:
+        return self.name or self.id
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Item:
+    path: str
+    label: str  # a Class.id
+    source: int  # shared by all corrupted copies of one picture
+    corruption: str = ""
+    severity: int = 0
+    array: np.ndarray | None = None  # for images that are rows of one file
+    row: int = 0
+
+    def __str__(self) -> str:
+        return self.path if self.array is None else f"{self.path}#{self.row}"
+
+
+@dataclass
+class Listing:
+    kind: str
+    splits: dict[str, list[Item]]  # under train, val and test; under "all" if the set doesn't say
+    names: dict[str, str | None] = field(default_factory=dict)  # by class id
+    skipped: Counter[str] = field(default_factory=Counter)  # by reason
+
+    @property
+    def classes(self) -> list[Class]:
+        def order(label: str) -> tuple[int, str]:
+            return (int(label), label) if label.isdecimal() else (-1, label)
+
+        return [Class(label, self.names[label]) for label in sorted(self.names, key=order)]
+
+    def __str__(self) -> str:
+        counts = ", ".join(f"{len(items):,} {split}" for split, items in self.splits.items())
+        text = f"{self.kind}; {len(self.names):,} classes; images: {counts}"
+        skipped = ", ".join(f"{count:,} {reason}" for reason, count in self.skipped.items())
+        return f"{text}; skipped: {skipped or 'nothing'}"

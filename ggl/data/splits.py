@@ -1,0 +1,64 @@
+"""Seeded, stratified subsets. They depend on the data alone, so all runs share them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from ggl.data.listing import Item, Listing
+from ggl.digest import digest
+from ggl.errors import UserError
+
+TEST_SHARE = 0.2
+VALIDATION_SHARE = 0.1
+
+
+def _interleave(items: Sequence[Item], group: Callable[[Item], Hashable]) -> list[Item]:
+    """Reorder so that every prefix holds each group in proportion, keeping order within groups."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[group(item)].append(item)
+    spread = [((i + 0.5) / len(g), item) for g in groups.values() for i, item in enumerate(g)]
+    return [item for _, item in sorted(spread, key=lambda pair: pair[0])]
+
+
+def subset(items: Sequence[Item], count: int) -> list[Item]:
+    """`count` items, in their original order, spread over corruptions, severities and classes."""
+    if count >= len(items):
+        return list(items)
+    order = sorted(items, key=lambda item: digest(item.source, item.corruption, item.severity))
+    order = _interleave(order, lambda item: (item.corruption, item.severity, item.label))
+    kept = set(_interleave(order, lambda item: (item.corruption, item.severity))[:count])
+    return [item for item in items if item in kept]
+
+
+def hold_out(items: list[Item], share: float, most: int | None = None) -> tuple[list[Item], ...]:
+    """The rest and the part held out. No source image is in both."""
+    sources = {item.source: Item("", item.label, item.source) for item in items}
+    if len(sources) < 2:
+        raise UserError("there are too few images to train, validate and test on; add more")
+    count = max(1, min(round(share * len(sources)), most or len(sources)))
+    held = {item.source for item in subset(list(sources.values()), count)}
+    return [i for i in items if i.source not in held], [i for i in items if i.source in held]
+
+
+class TrainingSplit(NamedTuple):
+    train: list[Item]
+    validation: list[Item]
+    reserved: int  # images set aside for testing, where the data has no training split
+
+
+def for_training(listing: Listing, validation_size: int) -> TrainingSplit:
+    splits = listing.splits
+    train, reserved = splits.get("train"), []
+    if not train:
+        train, reserved = hold_out([i for items in splits.values() for i in items], TEST_SHARE)
+    if {"train", "val", "test"} <= splits.keys():
+        validation = splits["val"]
+    else:  # a lone val folder is the test set, as in ImageNet
+        train, validation = hold_out(train, VALIDATION_SHARE, validation_size)
+    return TrainingSplit(train, subset(validation, validation_size), len(reserved))
+
+
+def for_testing(listing: Listing) -> tuple[str, list[Item]]:
+    split = next(name for name in ("test", "val", "all", "train") if name in listing.splits)
+    return split, listing.splits[split]

@@ -1,0 +1,1 @@
+"""Diffusion maths. Nothing here knows a network or a file."""

@@ -1,0 +1,49 @@
+"""The one sampling loop."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ggl.diffusion.schedule import Gaussian, Schedule
+
+EpsFn = Callable[[Tensor, Tensor], Tensor]  # (x, t) -> predicted noise
+
+
+class Step(NamedTuple):
+    x: Tensor
+    t: Tensor
+    t_next: Tensor
+    x_next: Tensor
+    distribution: Gaussian
+
+
+def step_distribution(
+    eps_fn: EpsFn,
+    schedule: Schedule,
+    x: Tensor,
+    t: Tensor,
+    t_next: Tensor,
+    eta: float,
+    min_std: float = 0.0,
+) -> Gaussian:
+    """Where one step may land. `min_std` lets PPO explore on a step that has no noise."""
+    mean, std = schedule.transition(x, eps_fn(x, t), t, t_next, eta)
+    return Gaussian(mean, std.clamp(min=min_std))
+
+
+def sample(
+    eps_fn: EpsFn,
+    schedule: Schedule,
+    x: Tensor,
+    times: Tensor,
+    eta: float,
+    noise: Callable[[Tensor], Tensor],
+    min_std: float = 0.0,
+) -> Iterator[Step]:
+    """Walk x through `times`. The caller's gradient mode applies to each step as it is drawn."""
+    for t, t_next in zip(times[:-1], times[1:], strict=True):
+        distribution = step_distribution(eps_fn, schedule, x, t, t_next, eta, min_std)
+        x_next = distribution.sample(noise(x)) if eta or min_std else distribution.mean
+        yield Step(x, t, t_next, x_next, distribution)
+        x = x_next

@@ -1,0 +1,1 @@
+"""Score editors on a test set, and report the results."""

@@ -1,0 +1,77 @@
+"""Which images an evaluation scores, and which of them a run has already seen."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from ggl.adapter import Adapter
+from ggl.console import say
+from ggl.data.corruptions import STANDARD
+from ggl.data.dataset import Dataset
+from ggl.data.discover import discover
+from ggl.data.listing import Item, Listing
+from ggl.data.splits import for_testing, subset
+from ggl.errors import UserError
+from ggl.settings import SAMPLE, EvaluateOptions
+
+
+def seen_by(adapter: Adapter, kind: str) -> set[int]:
+    return set(adapter.seen[kind].tolist()) if kind in adapter.seen else set()
+
+
+def training_data(adapter: Adapter) -> tuple[Path | None, Path | None]:
+    """The run's data and class-name file, where it had them."""
+    data, names = (adapter.training.get(key) for key in ("data", "class_names"))
+    if adapter.training.get("sample"):
+        return SAMPLE, None
+    return Path(data) if data else None, Path(names) if names else None
+
+
+def with_default_data(options: EvaluateOptions, first: Adapter | None) -> EvaluateOptions:
+    """Without --data, test on what the first run held out, degraded as in its training."""
+    if options.data:
+        return options
+    data, names = training_data(first) if first else (None, None)
+    if data in (None, SAMPLE):
+        say("No --data: using the bundled sample and small models. A demonstration, no benchmark.")
+    kinds = tuple(first.training["degrade"]) if first and data else ("all",)
+    names, data = options.class_names or names, data or SAMPLE
+    return replace(options, data=data, class_names=names, degrade=options.degrade or kinds)
+
+
+def _filtered(items: list[Item], options: EvaluateOptions) -> list[Item]:
+    for field, wanted in (("corruption", options.corruptions), ("severity", options.severities)):
+        present = {getattr(item, field) for item in items}
+        if absent := [value for value in wanted if value not in present]:
+            has = ", ".join(sorted(str(value) for value in present if value)) or "none"
+            raise UserError(f"the data has no {field} {absent[0]}; it has: {has}")
+        items = [item for item in items if not wanted or getattr(item, field) in wanted]
+    return items
+
+
+def find_test_set(
+    options: EvaluateOptions, adapters: Iterable[Adapter], data_was_given: bool
+) -> tuple[Listing, Dataset]:
+    assert options.data
+    listing = discover(options.data, options.class_names, options.download)
+    say(f"data: {listing}")
+    split, items = for_testing(listing)
+    if split == "train" and not data_was_given:
+        raise UserError(f"{options.data} holds only training images; give test images in --data")
+    items = _filtered(items, options)
+    trained_on = set().union(*(seen_by(adapter, "sources") for adapter in adapters))
+    unseen = [item for item in items if item.source not in trained_on]
+    if not unseen:
+        raise UserError(f"the runs trained on every image of {options.data}; give other --data")
+    if len(unseen) < len(items):
+        say(f"leaving out {len(items) - len(unseen):,} images whose sources were used in training")
+    if options.limit:
+        if not options.corruptions:  # spend the limit on the corruptions that make the mean
+            unseen = [item for item in unseen if item.corruption in STANDARD] or unseen
+        if options.limit > len(unseen):
+            say(f"--limit {options.limit} is more than the {len(unseen):,} images there are")
+        unseen = subset(unseen, options.limit)
+    data = Dataset.checked(unseen, options.skip_unreadable)
+    degraded = f", degraded by {' '.join(options.degrade)}" if options.degrade else ""
+    say(f"kept: {len(data):,} to test on{degraded}")
+    return listing, data

@@ -1,0 +1,72 @@
+"""Choose the device, the precision and whether to compile."""
+
+import ctypes
+import os
+import platform
+import shutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ggl.errors import UserError
+
+# Compiling takes minutes and saves a fraction of each step, so short jobs never get it back.
+COMPILE_PAYS_AFTER_S = {"cpu": 1200.0, "cuda": 600.0}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def pick_device(name: str | torch.device = "auto") -> torch.device:
+    if name == "auto":
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UserError(f"device {name} is not available; try --device auto or cpu") from error
+
+
+def pick_dtype(
+    device: torch.device, precision: str = "auto", training: bool = False
+) -> torch.dtype:
+    """Half precision where it is fast. Never fp16 for training, where gradients would underflow."""
+    if precision != "auto":
+        return {"fp32": torch.float32, "bf16": torch.bfloat16}[precision]
+    if device.type == "cpu":
+        fast = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        return torch.bfloat16 if fast else torch.float32
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8:
+        return torch.bfloat16
+    return torch.float32 if training else torch.float16
+
+
+def place(network: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    network.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def micro_batch_for(device: torch.device, size: int, training: bool) -> int:
+    """Images a pass: enough to keep the device busy, few enough to fit a small one."""
+    pixels = 2**17 if device.type == "cuda" else 2**15
+    return max(1, pixels * (1 if training else 2) // size**2)
+
+
+def should_compile(choice: str, device: torch.device, job_seconds: float) -> bool:
+    has_compiler = shutil.which(os.environ.get("CXX", "c++")) is not None
+    if choice == "on" and not has_compiler:
+        raise UserError("--compile on needs a C++ compiler; install one, or pass --compile off")
+    if choice != "auto":
+        return choice == "on"
+    return has_compiler and job_seconds > COMPILE_PAYS_AFTER_S.get(device.type, float("inf"))
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """One graph for each shape. A graph break is an error, so that none goes unnoticed."""
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse activation buffers: faulting fresh pages in costs a tenth of a CPU step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**26)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)

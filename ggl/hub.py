@@ -1,0 +1,66 @@
+"""Find a model's files, in a folder or on the Hugging Face hub."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from ggl.errors import UserError
+
+CLASSIFIER_NAME = re.compile(r"(clip|open_clip|timm|hf|probe):(.+?)(?:@([1-9]\d*))?")
+PICKLE_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth", ".pkl")
+PICKLE_REMEDY = "pickles can run code and are never opened; get or convert a .safetensors copy"
+
+
+def check_model_name(name: str) -> None:
+    """Refuse a pickle, or a path that isn't there, before anything is downloaded."""
+    if name.lower().endswith(PICKLE_SUFFIXES):
+        raise UserError(f"{name} is a pickled file: {PICKLE_REMEDY}")
+    is_path = name.startswith((".", "/", "~")) or name.count("/") > 1
+    if (is_path or name.endswith(".safetensors")) and not Path(name).exists():
+        raise UserError(f"{name} does not exist; give a model folder or a hub name")
+
+
+def absolute_name(name: str) -> str:
+    """A model name that means the same from any working directory."""
+    return str(Path(name).resolve()) if Path(name).exists() else name
+
+
+def absolute_classifier(name: str) -> str:
+    match = CLASSIFIER_NAME.fullmatch(name)
+    if not match:
+        return absolute_name(name)
+    return name.replace(f":{match[2]}", f":{absolute_name(match[2])}", 1)
+
+
+def model_folder(name: str, patterns: list[str]) -> Path:
+    """The folder `name`, or the hub's copy of its files that match `patterns`."""
+    check_model_name(name)
+    if Path(name).is_dir():
+        return Path(name)
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # the hub client raises from several unrelated hierarchies
+        raise UserError(
+            f"can't download {name} ({type(error).__name__}); check the name, or copy the model "
+            "to this machine and pass its local folder in place of the name"
+        ) from error
+
+
+def weights_file(folder: Path, stem: str) -> Path:
+    """`stem`.safetensors in `folder`, or its fp16 variant."""
+    for name in (f"{stem}.safetensors", f"{stem}.fp16.safetensors"):
+        if (folder / name).is_file():
+            return folder / name
+    if any(path.suffix in PICKLE_SUFFIXES for path in folder.glob("*")):
+        raise UserError(f"{folder} holds only pickled weights: {PICKLE_REMEDY}")
+    raise UserError(f"{folder} has no {stem}.safetensors; give a complete model folder")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"can't read {path} ({error}); restore it or give another path") from error

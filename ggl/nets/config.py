@@ -1,0 +1,124 @@
+"""Read diffusers' network configs, and refuse by name whatever our networks don't implement."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ggl.errors import UserError
+
+# Options that change the maths, each with the values that we implement.
+_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
+    "act_fn": ("silu", "swish"),
+    "addition_embed_type": (),
+    "add_attention": (True,),
+    "attention_type": ("default",),
+    "attn_norm_num_groups": (),
+    "center_input_sample": (False,),
+    "class_embed_type": (),
+    "conv_in_kernel": (3,),
+    "conv_out_kernel": (3,),
+    "downsample_type": ("conv",),
+    "dual_cross_attention": (False,),
+    "encoder_hid_dim": (),
+    "latents_mean": (),
+    "mid_block_add_attention": (True,),
+    "mid_block_scale_factor": (1,),
+    "mid_block_type": ("UNetMidBlock2DCrossAttn", "UNetMidBlock2D"),
+    "num_class_embeds": (),
+    "only_cross_attention": (False,),
+    "prediction_type": ("epsilon",),
+    "rescale_betas_zero_snr": (False,),
+    "resnet_out_scale_factor": (1,),
+    "resnet_time_scale_shift": ("default",),
+    "shift_factor": (),
+    "thresholding": (False,),
+    "time_cond_proj_dim": (),
+    "time_embedding_act_fn": (),
+    "time_embedding_dim": (),
+    "time_embedding_type": ("positional",),
+    "timestep_post_act": (),
+    "trained_betas": (),
+    "transformer_layers_per_block": (1,),
+    "upsample_type": ("conv",),
+    "use_linear_projection": (False,),
+    "beta_schedule": ("linear", "scaled_linear"),
+}
+_BLOCKS = {
+    f"{kind}{side}Block2D" for kind in ("", "Attn", "CrossAttn") for side in ("Down", "Up")
+} | {"DownEncoderBlock2D", "UpDecoderBlock2D"}
+SUPPORTED_PRIORS = "use a Stable Diffusion 1.x model or a DDPM like google/ddpm-cifar10-32"
+
+
+def refuse_unsupported(config: dict[str, Any]) -> None:
+    if config.get("addition_embed_type") == "text_time":
+        raise UserError(f"SDXL models are not supported; {SUPPORTED_PRIORS}")
+    for key, values in _IMPLEMENTED.items():
+        if config.get(key) is not None and config[key] not in values:
+            raise UserError(f"a prior with {key}={config[key]} isn't supported; {SUPPORTED_PRIORS}")
+    for block in (*config.get("down_block_types", ()), *config.get("up_block_types", ())):
+        if block not in _BLOCKS:
+            raise UserError(f"a prior with {block} isn't supported; {SUPPORTED_PRIORS}")
+
+
+@dataclass(frozen=True)
+class UNetConfig:
+    channels: int
+    sample_size: int
+    widths: tuple[int, ...]
+    heads: tuple[int, ...]
+    down_attention: tuple[bool, ...]
+    up_attention: tuple[bool, ...]
+    layers: int
+    groups: int
+    eps: float
+    context_width: int | None
+    downsample_padding: int
+    cosine_first: bool
+    frequency_shift: float
+
+    @staticmethod
+    def from_diffusers(config: dict[str, Any]) -> "UNetConfig":
+        refuse_unsupported(config)
+        if config["in_channels"] != config["out_channels"]:
+            raise UserError(f"inpainting and learned-variance UNets won't load; {SUPPORTED_PRIORS}")
+        widths = tuple(config["block_out_channels"])
+        context_width = config.get("cross_attention_dim")
+        head_dim = config.get("attention_head_dim", 8)
+        if context_width:  # in Stable Diffusion's configs, "head dim" is the number of heads
+            heads = tuple(head_dim) if isinstance(head_dim, list) else (head_dim,) * len(widths)
+        else:
+            heads = tuple(width // (head_dim or width) for width in widths)
+        return UNetConfig(
+            channels=config["in_channels"],
+            sample_size=config["sample_size"],
+            widths=widths,
+            heads=heads,
+            down_attention=tuple("Attn" in name for name in config["down_block_types"]),
+            up_attention=tuple("Attn" in name for name in config["up_block_types"]),
+            layers=config.get("layers_per_block", 2),
+            groups=config.get("norm_num_groups", 32),
+            eps=config.get("norm_eps", 1e-5),
+            context_width=context_width,
+            downsample_padding=config.get("downsample_padding", 1),
+            cosine_first=config.get("flip_sin_to_cos", True),
+            frequency_shift=config.get("freq_shift", 0),
+        )
+
+
+@dataclass(frozen=True)
+class VAEConfig:
+    latent_channels: int
+    widths: tuple[int, ...]
+    layers: int
+    groups: int
+    scaling_factor: float
+
+    @staticmethod
+    def from_diffusers(config: dict[str, Any]) -> "VAEConfig":
+        refuse_unsupported(config)
+        return VAEConfig(
+            latent_channels=config.get("latent_channels", 4),
+            widths=tuple(config["block_out_channels"]),
+            layers=config.get("layers_per_block", 1),
+            groups=config.get("norm_num_groups", 32),
+            scaling_factor=config.get("scaling_factor", 0.18215),
+        )

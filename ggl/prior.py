@@ -1,0 +1,148 @@
+"""A frozen diffusion model: UNet, schedule, codec and, if it takes prompts, text conditioning."""
+
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ggl import hardware, lora
+from ggl.codec import LatentCodec, PixelCodec
+from ggl.conditioning import TextConditioning
+from ggl.diffusion.schedule import Schedule
+from ggl.errors import UserError
+from ggl.hub import check_model_name, model_folder, read_json, weights_file
+from ggl.nets import single_file
+from ggl.nets.config import UNetConfig, VAEConfig, refuse_unsupported
+from ggl.nets.unet import UNet
+from ggl.nets.vae import VAE
+from ggl.nets.weights import fill, read_tensors
+from ggl.settings import STABLE_DIFFUSION
+
+_CONFIGS = ["config.json", "scheduler_config.json", "*/config.json", "scheduler/*", "tokenizer/*"]
+_STEMS = {
+    "unet": "diffusion_pytorch_model",
+    "vae": "diffusion_pytorch_model",
+    "text_encoder": "model",
+}
+
+
+@dataclass
+class Prior:
+    unet: UNet
+    schedule: Schedule
+    codec: PixelCodec | LatentCodec
+    text: TextConditioning | None
+
+    @property
+    def device(self) -> torch.device:
+        return self.schedule.alpha_bars.device
+
+
+class PriorFiles:
+    """A prior's configs, checked without loading its weights."""
+
+    def __init__(self, name: str) -> None:
+        check_model_name(name)
+        self.name = name
+        self._single: dict[str, single_file.Part] = {}
+        if Path(name).is_file():
+            self._single = single_file.read_single_file(Path(name))  # mapped, not yet read
+            self.configs = {part: config for part, (config, _) in self._single.items()}
+            scheduler = single_file.SCHEDULER
+        else:
+            folder = model_folder(name, _CONFIGS)
+            self._parts = {part: part for part in _STEMS if (folder / part).is_dir()}
+            if "unet" not in self._parts:  # early DDPM repositories keep everything at the top
+                self._parts = {"unet": ""}
+            self.configs = {
+                part: read_json(folder / sub / "config.json") for part, sub in self._parts.items()
+            }
+            nested = "scheduler" if self._parts["unet"] else ""
+            scheduler = read_json(folder / nested / "scheduler_config.json")
+        refuse_unsupported(scheduler)
+        self.schedule = Schedule(scheduler)
+        self.unet = UNetConfig.from_diffusers(self.configs["unet"])
+        self.vae = VAEConfig.from_diffusers(self.configs["vae"]) if "vae" in self.configs else None
+        self.takes_prompts = self.unet.context_width is not None
+        if self.takes_prompts and not (self.vae and "text_encoder" in self.configs):
+            raise UserError(f"{name} lacks its vae or text_encoder folder; give a complete model")
+        scale = 2 ** (len(self.vae.widths) - 1) if self.vae else 1
+        self.native_size = self.unet.sample_size * scale
+        self.size_multiple = 2 ** (len(self.unet.widths) - 1) * scale
+
+    def tensors(self, part: str) -> dict[str, Tensor]:
+        if self._single:
+            return self._single[part][1]
+        sub, stem = self._parts[part], _STEMS[part]
+        folder = model_folder(self.name, [Path(sub, f"{stem}.safetensors").as_posix()])
+        if not (folder / sub / f"{stem}.safetensors").exists():
+            folder = model_folder(self.name, [Path(sub, f"{stem}.fp16.safetensors").as_posix()])
+        return read_tensors(weights_file(folder / sub, stem))[0]
+
+    def text_encoder(self) -> nn.Module:
+        from transformers import CLIPTextConfig, CLIPTextModel
+
+        config = CLIPTextConfig(**self.configs["text_encoder"])
+        with torch.device("meta"):
+            encoder: Any = CLIPTextModel(config)
+        # Files and transformers releases differ on whether names start with "text_model."
+        model = getattr(encoder, "text_model", encoder)
+        tensors = {
+            name.removeprefix("text_model."): tensor.float()
+            for name, tensor in self.tensors("text_encoder").items()
+            if not name.endswith("position_ids")
+        }
+        fill(model, tensors, f"the text encoder of {self.name}")
+        model.embeddings.position_ids = torch.arange(config.max_position_embeddings)[None]
+        return encoder.eval()
+
+    def tokenizer(self) -> Any:
+        from transformers import CLIPTokenizer
+
+        name = self.name
+        if self._single:
+            beside = Path(name).parent
+            name = str(beside) if (beside / "tokenizer").is_dir() else STABLE_DIFFUSION
+        try:
+            return CLIPTokenizer.from_pretrained(model_folder(name, ["tokenizer/*"]) / "tokenizer")
+        except (UserError, OSError, ValueError) as error:
+            raise UserError(
+                f"prompts need a tokenizer; put SD 1.5's tokenizer folder in or beside {self.name}"
+            ) from error
+
+    def check_lora(self, tensors: dict[str, Tensor]) -> None:
+        """Find a LoRA that doesn't fit, without loading weights."""
+        if tensors:
+            with torch.device("meta"):
+                lora.load(UNet(self.unet), tensors)
+
+    def load(
+        self, device: torch.device, dtype: torch.dtype, merged: dict[str, Tensor] | None = None
+    ) -> Prior:
+        """The prior, with the LoRA tensors `merged` folded into its weights."""
+        with torch.device("meta"):
+            unet, vae = UNet(self.unet), VAE(self.vae) if self.vae else None
+        fill(unet, self.tensors("unet"), f"the UNet of {self.name}")
+        lora.load(unet, merged or {})
+        lora.merge(unet)
+        hardware.place(unet, device, dtype)
+        if vae:
+            fill(vae, self.tensors("vae"), f"the VAE of {self.name}")
+            hardware.place(vae, device, dtype)
+        text = None
+        if self.takes_prompts:
+            text = TextConditioning(self.text_encoder, cache(self.tokenizer))
+        return Prior(
+            unet, self.schedule.to(device), LatentCodec(vae) if vae else PixelCodec(), text
+        )
+
+
+def load_prior(
+    name: str | Path, device: str | torch.device = "auto", dtype: torch.dtype | None = None
+) -> Prior:
+    """Load a prior from a hub name, a diffusers-layout folder or a single SD 1.x file."""
+    chosen = hardware.pick_device(device)
+    return PriorFiles(str(name)).load(chosen, dtype or hardware.pick_dtype(chosen))

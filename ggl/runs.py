@@ -1,0 +1,88 @@
+"""Run folders: where they go, what they hold, and the settings that they were made with."""
+
+import re
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ggl.errors import UserError
+from ggl.files import write_json
+from ggl.hub import read_json
+from ggl.settings import TrainOptions
+
+FORMAT = 1
+CONFIG = "config.json"
+METRICS = "metrics.jsonl"
+CHECKPOINT = "checkpoint.safetensors"
+BEST = "adapter.safetensors"
+LAST = "last.safetensors"
+ROOT = Path("runs")
+LENGTHS = ("minutes", "epochs", "updates")
+# A resumed run may move to another machine, find its data elsewhere, or go on for longer.
+_MAY_CHANGE = {"out", "resume", "data", "class_names", "download", "skip_unreadable", *LENGTHS}
+_MAY_CHANGE |= {"device", "precision", "compile", "micro_batch", "recompute", "checkpoint_minutes"}
+
+T = TypeVar("T", bound=TrainOptions)
+
+
+def check_format(header: dict[str, Any], path: Path) -> None:
+    if header.get("format") != FORMAT:
+        raise UserError(
+            f"{path} has format {header.get('format')}, and this ggl reads {FORMAT}; upgrade ggl"
+        )
+
+
+def numbered(stem: str) -> list[Path]:
+    """runs/STEM, runs/STEM-2 and so on, oldest first."""
+    matches = (re.fullmatch(rf"{stem}(?:-(\d+))?", path.name) for path in ROOT.glob(f"{stem}*"))
+    return [ROOT / m[0] for m in sorted(filter(None, matches), key=lambda m: int(m[1] or 1))]
+
+
+def default_folder(stem: str, resume: bool) -> Path:
+    """The newest run of this kind when resuming, and otherwise the first free name."""
+    started = [folder for folder in numbered(stem) if (folder / CONFIG).exists()]
+    if not started:
+        return ROOT / stem
+    number = int(started[-1].name.removeprefix(stem).lstrip("-") or 1)
+    return started[-1] if resume else ROOT / f"{stem}-{number + 1}"
+
+
+def check_free(folder: Path, resume: bool) -> None:
+    if (folder / CONFIG).exists():
+        if not resume:
+            raise UserError(f"{folder} already holds a run; add --resume, or change --out")
+    elif any(folder.glob("[!.]*")):
+        raise UserError(f"{folder} holds other files; give --out a new or empty folder")
+
+
+def write_config(folder: Path, options: TrainOptions) -> None:
+    config = {"format": FORMAT, "trainer": options.trainer, "options": asdict(options)}
+    write_json(folder / CONFIG, config)
+
+
+def saved_options(folder: Path, defaults: T) -> T:
+    config = read_json(folder / CONFIG)
+    check_format(config, folder / CONFIG)
+    if config["trainer"] != defaults.trainer:
+        raise UserError(f"{folder} is a run of train-{config['trainer']}; resume it with that")
+    saved = config["options"]
+    saved |= {name: Path(saved[name]) for name in ("data", "class_names") if saved[name]}
+    saved |= {"degrade": tuple(saved["degrade"]), "out": folder, "download": False}
+    return replace(defaults, **saved)
+
+
+def check_same_settings(folder: Path, options: TrainOptions) -> None:
+    saved, given = asdict(saved_options(folder, options)), asdict(options)
+
+    def shown(value: object) -> str:
+        return (" ".join(value) or "unset") if isinstance(value, tuple) else str(value)
+
+    differences = [
+        f"--{name.replace('_', '-')} {shown(saved[name])} (now {shown(given[name])})"
+        for name in given
+        if name not in _MAY_CHANGE and saved[name] != given[name]
+    ]
+    if differences:
+        raise UserError(
+            f"{folder} was started with {', '.join(differences)}; drop the change or use a new --out"
+        )

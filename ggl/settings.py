@@ -1,0 +1,235 @@
+"""What the commands can be told, and the recipes. Imports nothing heavy, so --help is quick."""
+
+import math
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from ggl.errors import UserError
+from ggl.hub import CLASSIFIER_NAME, check_model_name
+
+STABLE_DIFFUSION = "stable-diffusion-v1-5/stable-diffusion-v1-5"
+CIFAR_PRIOR = "google/ddpm-cifar10-32"
+SMALL_IMAGE = 64  # up to this many pixels a side, the CIFAR prior is the default
+CLIP = "clip:openai/clip-vit-base-patch16"
+SAMPLE_CLASSIFIER = "probe:facebook/dinov2-small@112"
+ASSETS = Path(__file__).parent / "assets"
+SAMPLE = ASSETS / "sample.npz"
+TEMPLATE = "An image of {name}"
+ORACLE_TEMPLATE = "A clear photo of {name}"
+
+Kind = Literal[
+    "all",
+    "noise",
+    "gaussian_noise",
+    "blur",
+    "compression",
+    "resampling",
+    "warping",
+    "contrast",
+    "colour",
+    "haze",
+    "overlay",
+]
+Recipe = Literal["restore", "paper"]
+
+_ABOVE_ZERO = {"minutes", "epochs", "updates", "size", "steps", "rank", "lr", "batch", "limit"}
+_ABOVE_ZERO |= {"micro_batch", "validation_size", "validations", "last_steps", "ppo_epochs", "clip"}
+
+
+@dataclass(frozen=True)
+class Edit:
+    """All that the editor needs besides its weights."""
+
+    prior: str
+    recipe: Recipe
+    size: int
+    steps: int
+    strength: float
+    eta: float
+    guidance: float
+    prompt: str
+
+
+@dataclass(frozen=True)
+class Options:
+    data: Path | None = None
+    """A folder, .csv or .npz file of labelled images."""
+    class_names: Path | None = None
+    """A file of id,name lines, or of one name a line."""
+    download: bool = False
+    """Fetch CIFAR-10 or MNIST into --data, a folder named cifar10 or mnist."""
+    skip_unreadable: bool = False
+    """Leave out broken images, and count them."""
+    degrade: tuple[Kind, ...] = ()
+    """Degrade the images on the fly."""
+    classifier: str | None = None
+    """clip:ID, open_clip:ID, timm:ID, hf:ID, probe:ID[@PIXELS], or a run, to borrow its own."""
+    template: str | None = None
+    """CLIP's class prompt; by default 'An image of {name}'."""
+    prior: str | None = None
+    """A hub name, a diffusers folder or an SD 1.x .safetensors file."""
+    size: int | None = None
+    """Pixels a side at which the prior works."""
+    steps: int | None = None
+    """restore: network passes. paper: sampler steps over the whole schedule."""
+    strength: float | None = None
+    """How far up the noise schedule the edit starts, from 0 to 1."""
+    eta: float | None = None
+    """The sampler's randomness, from 0 to 1."""
+    prompt: str | None = None
+    """Text for the prior. 'oracle' names the true class, and so leaks the label."""
+    guidance: float | None = None
+    """0 ignores the prompt, 1 follows it, and more exaggerates it."""
+    seed: int = 0
+    micro_batch: int | None = None
+    """Images a pass. Lower it to save memory; it doesn't change the result."""
+    device: str = "auto"
+    """auto, cpu, mps, cuda or cuda:N."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    compile: Literal["auto", "on", "off"] = "auto"
+    """auto compiles when the job is long enough to repay it."""
+
+    def check(self) -> None:
+        for field in fields(self):
+            value, flag = getattr(self, field.name), "--" + field.name.replace("_", "-")
+            if isinstance(value, int | float) and field.name != "seed":
+                if not math.isfinite(value) or value < 0:
+                    raise UserError(f"{flag} {value} is impossible; give a number from 0 up")
+                if value == 0 and field.name in _ABOVE_ZERO:
+                    raise UserError(f"{flag} 0 is impossible; give a number above 0")
+                if value > 1 and field.name in ("strength", "eta"):
+                    raise UserError(f"{flag} {value} is impossible; give a number from 0 to 1")
+        if self.data and not self.download and not self.data.exists():
+            raise UserError(f"--data {self.data} does not exist; check the path")
+        check_model_name(self.prior or "")
+        if named := CLASSIFIER_NAME.fullmatch(self.classifier or ""):
+            check_model_name(named[2])
+        if self.template is not None and "{name}" not in self.template.replace("{}", "{name}"):
+            raise UserError("--template has no place for the class; put {name} in it")
+
+
+@dataclass(frozen=True)
+class TrainOptions(Options):
+    trainer: ClassVar[str]
+
+    recipe: Recipe = "restore"
+    """Sets the other defaults; see them with --recipe NAME --help."""
+    out: Path | None = None
+    """The run folder; by default a new one under runs/."""
+    resume: bool = False
+    """Continue the run in --out, with its own settings."""
+    minutes: float | None = None
+    """Train for this long."""
+    epochs: float | None = None
+    """Or for this many passes over the data."""
+    updates: int | None = None
+    """Or for this many batches."""
+    batch: int = 16
+    """Images an update."""
+    lr: float = 2e-3
+    weight_decay: float = 0.0
+    max_grad_norm: float = 1.0
+    """0 turns clipping off."""
+    rank: int = 16
+    targets: Literal["attention", "wide"] = "wide"
+    """The layers that get a LoRA. wide adds convolutions."""
+    augment: bool = False
+    """Flip and jitter training images."""
+    policy: Literal["auto", "never", "always", "fuse", "gate"] = "auto"
+    """When to trust the edit. auto chooses on validation data."""
+    validation_size: int = 512
+    """The most images to validate on."""
+    validations: int = 4
+    """How many times to validate, evenly over the run."""
+    checkpoint_minutes: float = 2.0
+    """The time between checkpoints."""
+
+    def check(self) -> None:
+        super().check()
+        if sum(length is not None for length in (self.minutes, self.epochs, self.updates)) > 1:
+            raise UserError("--minutes, --epochs and --updates each set the length; give one")
+        if self.strength == 0:
+            raise UserError("--strength 0 edits nothing, so nothing can be trained; raise it")
+
+
+@dataclass(frozen=True)
+class SftOptions(TrainOptions):
+    """Train glasses by backpropagating through the sampler and the classifier."""
+
+    trainer: ClassVar[str] = "sft"
+
+    label_weight: float = 0.1
+    """The weight of the classifier's cross-entropy."""
+    pixel_weight: float = 5.0
+    """The weight of the distance to the clean image. Needs --degrade."""
+    feature_weight: float = 1.0
+    """The same, in the classifier's features."""
+    tone: bool = True
+    """Learn a gain and offset for each image, applied before the network."""
+    last_steps: int | None = None
+    """Backpropagate through only this many of the last steps."""
+    recompute: Literal["auto", "on", "off"] = "auto"
+    """Activation checkpointing: keep one step's activations at a time."""
+
+    def check(self) -> None:
+        super().check()
+        if not (self.label_weight or (self.degrade and self.pixel_weight + self.feature_weight)):
+            raise UserError("every loss is off; raise --label-weight, or add --degrade")
+
+
+@dataclass(frozen=True)
+class RlOptions(TrainOptions):
+    """Train glasses by PPO, with no gradient from the classifier."""
+
+    trainer: ClassVar[str] = "rl"
+
+    batch: int = 64
+    """Rollouts a round."""
+    lr: float = 2e-4
+    reward: Literal["log-prob", "logit", "margin", "probability"] = "log-prob"
+    """What the edit should raise, for the true class."""
+    lpips_weight: float = 0.0
+    """The penalty on perceptual drift."""
+    exploration: float = 0.1
+    """The least standard deviation of a step, while training."""
+    clip: float = 1e-4
+    """PPO's clip range."""
+    ppo_epochs: int = 1
+    """Updates a round."""
+
+
+@dataclass(frozen=True)
+class EvaluateOptions(Options):
+    out: Path | None = None
+    """The folder for results; by default one under results/."""
+    limit: int | None = None
+    """Score a seeded, stratified subset of this many images."""
+    corruptions: tuple[str, ...] = ()
+    """Score only these of a benchmark's corruptions."""
+    severities: tuple[int, ...] = ()
+    """And only these severities."""
+    train_data: Path | None = None
+    """The data on which to fit a new probe; by default the run's."""
+    recipe: Recipe | None = None
+    """The edit to use when no run is given."""
+    base: bool = True
+    """Score the untuned prior too."""
+
+
+_PAPER = {"lr": 1e-4, "rank": 4, "targets": "attention", "augment": True, "policy": "always"}
+_PAPER |= {"recipe": "paper", "validation_size": 128}
+RECIPES: dict[tuple[str, str], dict[str, Any]] = {  # restore is the defaults above
+    ("sft", "paper"): _PAPER
+    | {"weight_decay": 0.01, "max_grad_norm": 0.0, "tone": False}
+    | {"label_weight": 1.0, "pixel_weight": 0.0, "feature_weight": 0.0},
+    ("rl", "paper"): _PAPER
+    | {"weight_decay": 1e-4, "batch": 256, "reward": "logit", "exploration": 0.0},
+}
+
+
+def default_edit(prior: str, size: int, recipe: Recipe, rl: bool = False) -> Edit:
+    if recipe == "restore":
+        return Edit(prior, recipe, size, steps=1, strength=0.06, eta=0.0, guidance=1.0, prompt="")
+    steps, eta, guidance = (50, 1.0, 7.0) if rl else (10, 0.0, 1.0)
+    return Edit(prior, recipe, size, steps, 0.4, eta, guidance, prompt="")

@@ -1,0 +1,1 @@
+"""The two trainers, and the loop that they share."""

@@ -1,0 +1,48 @@
+"""Supervised fine-tuning: backpropagate through the sampler, the decoder and the classifier."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ggl.data.dataset import Batch
+from ggl.diffusion.noise import Noise
+from ggl.settings import SftOptions
+from ggl.training.job import Job
+from ggl.training.loop import Update
+
+
+def backprop(job: Job, options: SftOptions) -> Update:
+    editor, classifier = job.editor, job.classifier
+    tracked_steps = min(len(editor.times) - 1, options.last_steps or len(editor.times))
+    worth_it = tracked_steps > 1 and not editor.prior.codec.lossless
+    editor.recomputes = options.recompute == "on" or (options.recompute == "auto" and worth_it)
+
+    def losses(part: Batch) -> dict[str, Tensor]:
+        noise, prompts = Noise(options.seed, part.ids), job.prompts(part.labels)
+        edited = editor(part.images, noise, prompts, options.last_steps)
+        features = classifier.features(edited)
+        logits = classifier.head(features)
+        cross_entropy = F.cross_entropy(logits, part.labels)
+        loss = options.label_weight * cross_entropy
+        if part.clean is not None and options.pixel_weight:
+            loss = loss + options.pixel_weight * F.l1_loss(edited, part.clean)
+        if part.clean is not None and options.feature_weight:
+            with torch.no_grad():
+                target = classifier.features(part.clean)
+            distance = 1 - F.cosine_similarity(features, target).mean()
+            loss = loss + options.feature_weight * distance
+        accuracy = 100 * (logits.argmax(1) == part.labels).float().mean()
+        return {"loss": loss, "accuracy": accuracy, "cross_entropy": cross_entropy}
+
+    def update(batch: Batch, number: int, step: Callable[[], None]) -> dict[str, float]:
+        totals: dict[str, Tensor] = {}
+        for part in batch.parts(job.micro_batch):
+            share, figures = len(part.ids) / len(batch.ids), losses(part)
+            (share * figures["loss"]).backward()
+            totals = {k: totals.get(k, 0) + share * v.detach() for k, v in figures.items()}
+        step()
+        return {name: float(total) for name, total in totals.items()}
+
+    return update
