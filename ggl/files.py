@@ -2,8 +2,9 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -36,6 +37,7 @@ def locked(folder: Path) -> Iterator[None]:
     """The operating system drops the lock with the process, however that ends."""
     if folder.is_file():
         raise UserError(f"--out {folder} is a file; give a folder")
+    is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lock")
     try:
@@ -45,4 +47,7 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         yield
     finally:
+        with suppress(OSError):  # a start that failed leaves no empty folder behind
+            if is_new and os.listdir(folder) == [".lock"]:
+                shutil.rmtree(folder)
         lock.release()

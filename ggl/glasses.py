@@ -37,7 +37,8 @@ class Glasses(nn.Module):
         count = hardware.micro_batch_for(self.device, self.editor.edit.size, training=False)
         for part in self._checked(images).split(count) if len(images) else ():
             pixels = (part.detach() * 255).round().byte().permute(0, 2, 3, 1).cpu().numpy()
-            edited.append(self.editor(part, Noise(0, map(content_id, pixels))))
+            with torch.set_grad_enabled(torch.is_grad_enabled() and images.requires_grad):
+                edited.append(self.editor(part, Noise(0, map(content_id, pixels))))
         return torch.cat(edited).to(images) if edited else images
 
     @cached_property
@@ -70,7 +71,7 @@ def load(
     dtype: torch.dtype | None = None,
     prior: str | Path | None = None,
 ) -> Glasses:
-    """Glasses from a run folder, an adapter file or a shipped name. `prior` says where that is now."""
+    """Glasses from a run folder, an adapter file or a shipped name. `prior` overrides theirs."""
     adapter, chosen = read_adapter(run), hardware.pick_device(device)
     adapter = adapter.with_edit(replace(adapter.edit, prior=str(prior or adapter.edit.prior)))
     return Glasses(adapter, chosen, dtype or hardware.pick_dtype(chosen))

@@ -13,7 +13,7 @@ from torch import nn
 from ggl.errors import UserError
 
 # Compiling takes minutes and saves a fraction of each step, so short jobs never get it back.
-COMPILE_PAYS_AFTER_S = {"cpu": 1200.0, "cuda": 600.0}
+COMPILE_PAYS_AFTER_S = {"cpu": 3600.0, "cuda": 600.0}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 

@@ -103,6 +103,8 @@ def load(network: nn.Module, tensors: dict[str, Tensor]) -> None:
             if found.squeeze().shape != factor.squeeze().shape:  # 1x1 kernels may be left out
                 shapes = f"{list(found.shape)}, not {list(factor.shape)}"
                 raise UserError(f"LoRA tensor {name}.{part} is {shapes}; {remedy}")
+            if not (found.isfinite().all() and math.isfinite(layer.scale)):
+                raise UserError(f"LoRA tensor {name}.{part} is not finite; use another checkpoint")
             factor.data.copy_(found.reshape(factor.shape))
 
 

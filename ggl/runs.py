@@ -84,5 +84,5 @@ def check_same_settings(folder: Path, options: TrainOptions) -> None:
     ]
     if differences:
         raise UserError(
-            f"{folder} was started with {', '.join(differences)}; drop the change or use a new --out"
+            f"{folder} was started with {', '.join(differences)}; drop that, or use a new --out"
         )

@@ -100,6 +100,8 @@ def metrics():
 @pytest.fixture
 def rows():
     def read(folder):
-        return {row["name"]: row for row in json.loads(Path(folder, "results.json").read_text())["rows"]}
+        return {
+            row["name"]: row for row in json.loads(Path(folder, "results.json").read_text())["rows"]
+        }
 
     return read

@@ -27,7 +27,9 @@ def load(name, classes=CLASSES):
 
 def test_clip_matches_transformers_after_the_papers_resize(clip):
     images = torch.rand(2, 3, 40, 40)
-    tokens = transformers.CLIPTokenizer.from_pretrained(clip)(PROMPTS, padding=True, return_tensors="pt")
+    tokens = transformers.CLIPTokenizer.from_pretrained(clip)(
+        PROMPTS, padding=True, return_tensors="pt"
+    )
     pixels = (F.interpolate(images, 16, mode="bicubic") - MEAN) / STD
     expected = transformers.CLIPModel.from_pretrained(clip)(**tokens, pixel_values=pixels)
     assert_close(load(f"clip:{clip}")(images), expected.logits_per_image)
@@ -103,7 +105,8 @@ def test_the_probe_finds_the_best_boundary():
 
 
 @pytest.mark.parametrize(
-    ("kind", "expected"), [("logit", 1.0), ("margin", -2.0), ("probability", 0.1142), ("log-prob", -2.1698)]
+    ("kind", "expected"),
+    [("logit", 1.0), ("margin", -2.0), ("probability", 0.1142), ("log-prob", -2.1698)],
 )
 def test_class_scores(kind, expected):
     score = class_score(kind, torch.tensor([[3.0, 1.0, 0.0]]), torch.tensor([1]))
@@ -115,10 +118,16 @@ def test_the_reward_is_the_change_less_lpips_and_is_clamped(monkeypatch):
 
     network = lpips.LPIPS(net="alex", pnet_rand=True, verbose=False)
     monkeypatch.setattr(lpips, "LPIPS", lambda **_: network)
-    edited, originals, labels = torch.rand(2, 3, 64, 64), torch.rand(2, 3, 64, 64), torch.tensor([0, 1])
+    edited, originals, labels = (
+        torch.rand(2, 3, 64, 64),
+        torch.rand(2, 3, 64, 64),
+        torch.tensor([0, 1]),
+    )
 
     def reward(gain, weight):
-        return Reward("logit", lambda x: gain * x[:, :, 0, 0], weight, "cpu")(edited, originals, labels)
+        return Reward("logit", lambda x: gain * x[:, :, 0, 0], weight, "cpu")(
+            edited, originals, labels
+        )
 
     change = (edited - originals)[[0, 1], labels, 0, 0]
     distance = network(2 * edited - 1, 2 * originals - 1).flatten()

@@ -95,7 +95,9 @@ def test_real_prior_trajectory_with_clipping():
 def test_lora_gradients_match_peft(sd, targets):
     reference = diffusers.UNet2DConditionModel.from_pretrained(sd / "unet")
     names = list(lora.TARGETS[targets])
-    reference.add_adapter(peft.LoraConfig(r=3, target_modules=names, lora_alpha=5, init_lora_weights=False))
+    reference.add_adapter(
+        peft.LoraConfig(r=3, target_modules=names, lora_alpha=5, init_lora_weights=False)
+    )
     theirs = {n: m for n, m in reference.named_modules() if hasattr(m, "lora_A")}
     tensors = {f"{name}.alpha": torch.tensor(5.0) for name in theirs}
     for name, layer in theirs.items():

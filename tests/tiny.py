@@ -187,7 +187,9 @@ def class_folders(root, each=8, seed=0, classes=tuple(COLOURS)):
 
 def cod10k(root, each=6):
     for split in ("Train", "Test"):
-        for index, (name, colour) in enumerate(zip(["Crab", "BatFish", "Owl"], COLOURS.values(), strict=True)):
+        for index, (name, colour) in enumerate(
+            zip(["Crab", "BatFish", "Owl"], COLOURS.values(), strict=True)
+        ):
             for number in range(each):
                 file = f"COD10K-CAM-1-Aquatic-{index}-{name}-{len(split)}{number}"
                 picture(root / split / "Image" / f"{file}.jpg", colour, [len(split), index, number])

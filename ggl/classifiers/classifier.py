@@ -19,6 +19,9 @@ class Classifier(nn.Module):
         super().__init__()
         self.network = backbone.network.eval().requires_grad_(False)
         hardware.place(self.network, device, dtype)
+        for module in self.network.modules() if device.type == "cpu" else ():
+            if hasattr(module, "set_attn_implementation"):  # unfused is faster on so few tokens
+                module.set_attn_implementation("eager")  # type: ignore[operator]
         self.run, self.size, self.dtype = backbone.run, backbone.size, dtype
         self.mean = torch.tensor(backbone.mean, device=device).view(-1, 1, 1)
         self.std = torch.tensor(backbone.std, device=device).view(-1, 1, 1)

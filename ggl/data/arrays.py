@@ -1,6 +1,7 @@
 """Data sets whose images are rows of an array: .npz files, CIFAR and its -C sets, and MNIST."""
 
 import gzip
+import re
 import shutil
 import tempfile
 import zipfile
@@ -119,7 +120,7 @@ def cifar_c(root: Path) -> Listing | None:
             f"{folder} isn't CIFAR-10-C or CIFAR-100-C, whose labels repeat five times; "
             "save other arrays as an .npz of images, labels and classes"
         )
-    hundred = labels.max() >= 10 or "100" in folder.name
+    hundred = labels.max() >= 10 or re.search(r"cifar.?100", folder.name.lower())
     names = (CIFAR100 if hundred else CIFAR10).split()
     if labels.max() >= len(names):
         raise UserError(f"{folder}/labels.npy has more classes than CIFAR; use an .npz file")

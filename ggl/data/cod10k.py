@@ -8,7 +8,7 @@ from ggl.data.folders import file_item, image_files, subfolders
 from ggl.data.listing import Listing, split_named
 
 _CAMOUFLAGED = re.compile(r"COD10K-CAM-\d+-[A-Za-z]+-\d+-([A-Za-z]+)-\d+\.", re.IGNORECASE)
-_MASK_FOLDER = re.compile(r"gt($|_)|(edge|mask|instance)s?$", re.IGNORECASE)
+_MASK_FOLDER = re.compile(r"gt($|_)|(edge|mask|instance|annotation)s?$", re.IGNORECASE)
 _DEPTH = 6
 
 

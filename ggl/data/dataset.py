@@ -20,6 +20,7 @@ from ggl.errors import UserError
 
 _WORKERS = min(8, os.cpu_count() or 1)
 _CHUNK = 256
+_THREADS_PAY_ABOVE = 64  # pixels a side; for smaller images the interpreter is the bottleneck
 
 
 class Batch(NamedTuple):
@@ -50,26 +51,30 @@ def _inspect(item: Item) -> tuple[int, int] | UserError:
     return content_id(np.asarray(image)), max(image.size)
 
 
+def typical_side(items: Sequence[Item]) -> int:
+    """The median longer side of a few images, spread over the set."""
+    found = map(_inspect, items[:: max(1, len(items) // 9)])
+    return statistics.median_low([r[1] for r in found if not isinstance(r, UserError)] or [1])
+
+
 @dataclass
 class Dataset:
     items: list[Item]
     ids: list[int]
-    side: int  # the median of the images' longer sides
+    side: int  # see typical_side
 
     @staticmethod
     def checked(items: Sequence[Item], skip_unreadable: bool = False) -> "Dataset":
         """Decode everything once, so that a bad file is named now and not hours in."""
-        kept, ids, sides = [], [], []
+        kept, ids, side = [], [], typical_side(items)
         with ThreadPoolExecutor(_WORKERS) as pool, progress("checking images", len(items)) as bar:
             for start in range(0, len(items), _CHUNK):
                 chunk = items[start : start + _CHUNK]
-                # Threads pay only where decoding, which frees the interpreter, is the work.
-                mapper = pool.map if not sides or sides[-1] > 64 else map
+                mapper = pool.map if side > _THREADS_PAY_ABOVE else map
                 for item, result in zip(chunk, mapper(_inspect, chunk), strict=True):
                     if not isinstance(result, UserError):
                         kept.append(item)
                         ids.append(result[0])
-                        sides.append(result[1])
                     elif not skip_unreadable:
                         raise UserError(f"{result}, or pass --skip-unreadable")
                     else:
@@ -79,7 +84,7 @@ class Dataset:
             say(f"skipped {len(items) - len(kept):,} unreadable of {len(items):,} images")
         if not kept:
             raise UserError("no readable image is left; check --data")
-        return Dataset(kept, ids, statistics.median_low(sides))
+        return Dataset(kept, ids, side)
 
     def __len__(self) -> int:
         return len(self.items)
@@ -102,7 +107,8 @@ class Loader:
         chosen = list(indices)
         items = [self.data.items[index] for index in chosen]
         with ThreadPoolExecutor(_WORKERS) as pool:
-            pixels = np.stack(list((pool.map if self.data.side > 64 else map)(self._pixels, items)))
+            mapper = pool.map if self.data.side > _THREADS_PAY_ABOVE else map
+            pixels = np.stack(list(mapper(self._pixels, items)))
         images = torch.from_numpy(pixels).to(self.device).permute(0, 3, 1, 2) / 255
         labels = torch.tensor([self.positions[item.label] for item in items], device=self.device)
         return Batch(images, labels, [self.data.ids[index] for index in chosen])

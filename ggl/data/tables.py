@@ -36,7 +36,8 @@ def tidy(label: str) -> str:
 
 
 def _is_image(cell: str) -> bool:
-    return cell.lower().endswith(SUFFIXES)
+    """Formats that we can't read count too, so that their rows are reported and not passed over."""
+    return cell.lower().endswith((*SUFFIXES, ".gif", ".heic", ".heif", ".avif", ".dcm", ".svg"))
 
 
 def _header_and_rows(path: Path) -> tuple[list[str], Rows]:

@@ -1,6 +1,7 @@
 """The one sampling loop."""
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from torch import Tensor
@@ -42,7 +43,7 @@ def sample(
     min_std: float = 0.0,
 ) -> Iterator[Step]:
     """Walk x through `times`. The caller's gradient mode applies to each step as it is drawn."""
-    for t, t_next in zip(times[:-1], times[1:], strict=True):
+    for t, t_next in pairwise(times):
         distribution = step_distribution(eps_fn, schedule, x, t, t_next, eta, min_std)
         x_next = distribution.sample(noise(x)) if eta or min_std else distribution.mean
         yield Step(x, t, t_next, x_next, distribution)

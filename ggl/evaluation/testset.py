@@ -7,7 +7,6 @@ from pathlib import Path
 from ggl.adapter import Adapter
 from ggl.console import say
 from ggl.data.corruptions import STANDARD
-from ggl.data.dataset import Dataset
 from ggl.data.discover import discover
 from ggl.data.listing import Item, Listing
 from ggl.data.splits import for_testing, subset
@@ -49,9 +48,9 @@ def _filtered(items: list[Item], options: EvaluateOptions) -> list[Item]:
     return items
 
 
-def find_test_set(
+def find_test_items(
     options: EvaluateOptions, adapters: Iterable[Adapter], data_was_given: bool
-) -> tuple[Listing, Dataset]:
+) -> tuple[Listing, list[Item]]:
     assert options.data
     listing = discover(options.data, options.class_names, options.download)
     say(f"data: {listing}")
@@ -71,7 +70,4 @@ def find_test_set(
         if options.limit > len(unseen):
             say(f"--limit {options.limit} is more than the {len(unseen):,} images there are")
         unseen = subset(unseen, options.limit)
-    data = Dataset.checked(unseen, options.skip_unreadable)
-    degraded = f", degraded by {' '.join(options.degrade)}" if options.degrade else ""
-    say(f"kept: {len(data):,} to test on{degraded}")
-    return listing, data
+    return listing, unseen

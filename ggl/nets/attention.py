@@ -4,6 +4,15 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+# On a CPU, two matrix products beat the fused kernel until the scores outgrow the cache.
+_MOST_UNFUSED_SCORES = 1024**2
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if q.is_cpu and q.shape[2] * k.shape[2] <= _MOST_UNFUSED_SCORES:
+        return ((q * q.shape[3] ** -0.5) @ k.mT).softmax(-1) @ v
+    return F.scaled_dot_product_attention(q, k, v)
+
 
 def to_tokens(x: Tensor) -> Tensor:
     return rearrange(x, "b c h w -> b (h w) c")
@@ -27,7 +36,7 @@ class Attention(nn.Module):
             rearrange(projected, "b n (heads d) -> b heads n d", heads=self.heads)
             for projected in (self.to_q(tokens), self.to_k(context), self.to_v(context))
         )
-        mixed = F.scaled_dot_product_attention(q, k, v)
+        mixed = attend(q, k, v)
         return self.to_out(rearrange(mixed, "b heads n d -> b n (heads d)"))
 
 

@@ -15,7 +15,7 @@ from ggl.classifiers.probe import fit_probe
 from ggl.classifiers.spec import ClassifierSpec
 from ggl.console import say
 from ggl.data.augment import flip_and_jitter
-from ggl.data.dataset import Batch, Dataset, Loader
+from ggl.data.dataset import Batch, Dataset, Loader, typical_side
 from ggl.data.degrade import CLEAN_SHARE, degrade
 from ggl.data.discover import discover
 from ggl.data.names import prompts_for
@@ -127,6 +127,13 @@ def prepare(options: TrainOptions, folder: Path) -> Job:
     if options.prompt == "oracle":
         prompts_for(spec.classes, ORACLE_TEMPLATE)
     split = for_training(listing, options.validation_size)
+    files, size = default_prior(options, typical_side(split.train))
+    rl = isinstance(options, RlOptions)
+    edit = with_flags(default_edit(files.name, size, options.recipe, rl), options)
+    check_edit(edit, files, oracle=options.prompt == "oracle")
+    if isinstance(options, RlOptions):
+        _check_explores(options, edit, files)
+
     train = Dataset.checked(split.train, options.skip_unreadable)
     validation = Dataset.checked(split.validation, options.skip_unreadable)
     reserved = f", {split.reserved:,} reserved for testing" if split.reserved else ""
@@ -141,13 +148,8 @@ def prepare(options: TrainOptions, folder: Path) -> Job:
                 "with; put them back, or use a new --out"
             )
         spec = replace(spec, probe=groups.get("probe", {}))
-
-    files, size = default_prior(options, train.side)
-    rl = isinstance(options, RlOptions)
-    edit = with_flags(default_edit(files.name, size, options.recipe, rl), options)
-    check_edit(edit, files, oracle=options.prompt == "oracle")
-    if isinstance(options, RlOptions):
-        _check_explores(options, edit, files)
+    elif options.resume:
+        say(f"{folder} has no checkpoint yet, so the run starts from the beginning")
 
     classifier = load_classifier(spec, device, dtype)
     prior = files.load(device, dtype)

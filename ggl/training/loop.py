@@ -115,7 +115,7 @@ class Loop:
         log = (job.folder / runs.METRICS).open("ab")
         bar = progress("training", 1, initial=self.done(), bar_format=_BAR)
         try:
-            log.truncate(state.metrics_bytes)
+            log.truncate(min(state.metrics_bytes, log.tell()))
             while self.done() < 1 or state.validated_at < state.update:
                 done_before, started = self.done(), time.perf_counter()
                 if done_before < 1:

@@ -1,0 +1,149 @@
+"""What else would have helped? Glasses beside simpler remedies, on the same images.
+
+    python benchmarks/controls.py --train TRAIN --test TEST --glasses cifar10-c --controls filter head
+
+Every control's settings are chosen on validation images, taken from TRAIN.
+"""
+
+import argparse
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from cnn import train_cnn
+from dda import dda
+from torchvision.transforms.v2.functional import gaussian_blur
+
+from ggl.adapter import read_adapter
+from ggl.classifiers.probe import fit_head
+from ggl.console import say
+from ggl.data.dataset import Dataset, Loader
+from ggl.data.degrade import degrade_each
+from ggl.diffusion.noise import Noise
+from ggl.digest import digest
+from ggl.evaluation.report import report
+from ggl.evaluation.scoring import Scorer
+from ggl.evaluation.testset import find_test_items
+from ggl.policy import Policy
+from ggl.prior import load_prior
+from ggl.settings import EvaluateOptions, SftOptions
+from ggl.training.launch import open_job, read_options
+
+BATCH = 30
+SELF_ENSEMBLE = Policy("fuse", 0.5)
+
+
+def median(batch):
+    windows = F.pad(batch.images, [1] * 4, mode="reflect").unfold(2, 3, 1).unfold(3, 3, 1)
+    return windows.flatten(4).median(4).values
+
+
+@torch.no_grad()
+def best_on_validation(job, candidates, count, policy=None):
+    """The name of the most accurate of `candidates`, which are edits by name."""
+    total = len(job.validation.data)
+    batch = job.validation(i * total // count for i in range(count))
+    batch = batch._replace(images=degrade_each(batch.images, ["all"], 0, batch.ids))
+
+    def logits(edit):
+        return torch.cat([job.classifier(edit(part)) for part in batch.parts(BATCH)])
+
+    original, scores = logits(lambda part: part.images), {}
+    for name, edit in candidates.items():
+        combined = (policy or Policy()).combine(original, logits(edit))
+        scores[name] = 100 * float((combined.argmax(1) == batch.labels).float().mean())
+        say(f"validation, n = {count}: {name}: {scores[name]:.1f}%")
+    return max(scores, key=scores.get)
+
+
+def tuned_filter(job):
+    filters = {"median 3x3": median}
+    for sigma in (0.5, 0.8):
+        filters[f"Gaussian {sigma}"] = lambda b, sigma=sigma: gaussian_blur(b.images, 5, sigma)
+    name = best_on_validation(job, filters, 500)
+    return name, filters[name]
+
+
+def tuned_cnn(job, minutes, pilot_minutes):
+    def trained(minutes, settings):
+        cnn = train_cnn(job, minutes, *settings)
+        return lambda batch: cnn(batch.images).clamp(0, 1)
+
+    grid = [(1e-3, 0.5), (3e-3, 0.5), (1e-3, 1.0), (1e-3, 0.0)]  # learning rate, pixel share
+    settings = best_on_validation(job, {each: trained(pilot_minutes, each) for each in grid}, 500)
+    return f"CNN, {minutes:g} min", trained(minutes, settings)
+
+
+def tuned_dda(job):
+    """The published start, scale and weight are for 256 px, so gentler ones get a try too."""
+    run = partial(dda, load_prior(job.editor.edit.prior))
+    grid = [(0.5, 4, 6.0), (0.2, 2, 1.0), (0.08, 2, 0.3)]
+    pilots = {each: lambda batch, each=each: run(batch, *each, steps=8) for each in grid}
+    settings = best_on_validation(job, pilots, 90, SELF_ENSEMBLE)
+    return "DDA", lambda batch: run(batch, *settings)
+
+
+@torch.no_grad()
+def head_for_degraded_images(job):
+    batches = map(job.batch, range(len(job.train.data) // job.options.batch))
+    pairs = [(job.classifier.features(b.images).cpu(), b.labels.cpu()) for b in batches]
+    return fit_head(*map(torch.cat, zip(*pairs, strict=True)), len(job.spec.classes))
+
+
+def compare(job, arguments):
+    device, classifier = job.train.device, job.classifier
+    _, items = find_test_items(EvaluateOptions(arguments.test, limit=arguments.limit), [], True)
+    data = Dataset.checked(items)
+    loader = Loader(data, job.train.size, job.train.positions, device)
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    scorer = Scorer(loader, classifier, BATCH, (), 0, job.folder / "chunks", 0)
+    original = scorer.run("original", 0, lambda: lambda batch: batch.images)
+    outcomes = {"original": scorer.outcome(original, original, Policy("never"))}
+
+    def add(name, edit, policy=None):
+        scores = scorer.run(name, digest(name), lambda: edit)
+        outcomes[name] = scorer.outcome(original, scores, policy or Policy())
+
+    for run in [arguments.glasses, *arguments.runs]:
+        adapter = read_adapter(run)
+        editor = adapter.editor(device, classifier.dtype)
+        add(
+            Path(run).name,
+            lambda b, editor=editor: editor(b.images, Noise(0, b.ids)),
+            adapter.policy,
+        )
+    if "base" in arguments.controls:  # the job's LoRA is still zero, and its tone the identity
+        add("untuned prior", lambda batch: job.editor(batch.images, Noise(0, batch.ids)))
+    if "filter" in arguments.controls:
+        add(*tuned_filter(job))
+    if "cnn" in arguments.controls:
+        add(*tuned_cnn(job, arguments.cnn_minutes, arguments.pilot_minutes))
+    if "dda" in arguments.controls:
+        add(*tuned_dda(job), SELF_ENSEMBLE)
+    if "head" in arguments.controls:
+        classifier.set_head(**head_for_degraded_images(job))
+        add("refitted head", lambda batch: batch.images)
+    context = {"data": str(arguments.test), "classifier": job.spec.name}
+    report(arguments.out, data.items, job.spec.classes, outcomes, {}, context)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--train", required=True)
+    parser.add_argument("--test", type=Path, required=True)
+    parser.add_argument("--glasses", default="cifar10-c", help="their classifier is the judge")
+    parser.add_argument("--runs", nargs="*", default=[], help="other runs, such as the paper's")
+    kinds = ["base", "filter", "cnn", "head", "dda"]
+    parser.add_argument("--controls", nargs="*", choices=kinds, default=kinds)
+    parser.add_argument("--limit", type=int)
+    parser.add_argument("--cnn-minutes", type=float, default=20)
+    parser.add_argument("--pilot-minutes", type=float, default=0.5)
+    parser.add_argument("--out", type=Path, default=Path("results/controls"))
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        flags = ["--data", arguments.train, "--classifier", arguments.glasses, "--out", scratch]
+        flags += ["--degrade", "all", "--validation-size", "1000"]
+        with open_job(read_options(SftOptions, flags)) as job:
+            compare(job, arguments)

@@ -1,0 +1,125 @@
+"""From flags to what an evaluation will score, with every cheap check first."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ggl.adapter import Adapter, choose_classifier, read_adapter
+from ggl.classifiers.spec import ClassifierSpec
+from ggl.console import say
+from ggl.data.dataset import Dataset, typical_side
+from ggl.data.discover import discover
+from ggl.data.listing import Item, Listing
+from ggl.data.names import WORDNET_ID, prompts_for
+from ggl.data.splits import for_training
+from ggl.editor import check_edit, default_prior, with_flags
+from ggl.errors import UserError
+from ggl.evaluation.testset import find_test_items, training_data, with_default_data
+from ggl.hub import absolute_classifier
+from ggl.prior import PriorFiles
+from ggl.settings import (
+    CLIP,
+    ORACLE_TEMPLATE,
+    SMALL_IMAGE,
+    EvaluateOptions,
+    TrainOptions,
+    default_edit,
+)
+
+
+def _named(paths: list[str]) -> dict[str, Adapter]:
+    """Each run under its folder's name, or under its path where names would clash."""
+    names = [Path(p).stem if Path(p).is_file() else Path(p).resolve().name for p in paths]
+    taken = ["original", "base", *names]
+    return {
+        name if taken.count(name) == 1 else str(Path(path).absolute()): read_adapter(path)
+        for name, path in zip(names, paths, strict=True)
+    }
+
+
+def _with_bases(
+    adapters: dict[str, Adapter], options: EvaluateOptions, side: int
+) -> dict[str, Adapter]:
+    """The rows after `original`: flags applied, and an untuned prior for each way of editing."""
+    rows: dict[str, Adapter] = {}
+    if not adapters and options.base:
+        files, size = default_prior(options, side)
+        edit = default_edit(files.name, size, options.recipe or "restore")
+        rows["base"] = Adapter(with_flags(edit, options))
+    for name, adapter in adapters.items():
+        if options.recipe not in (None, adapter.edit.recipe):
+            raise UserError(f"{name} has the {adapter.edit.recipe} recipe; drop --recipe")
+        adapter = adapter.with_edit(with_flags(adapter.edit, options))
+        if options.base and adapter.edit not in [row.edit for row in rows.values()]:
+            rows[f"base:{name}" if rows else "base"] = Adapter(adapter.edit)
+        rows[name] = adapter
+    for row in rows.values():
+        files = PriorFiles(row.edit.prior)
+        check_edit(row.edit, files, oracle=options.prompt == "oracle")
+        files.check_lora(row.lora)
+    return rows
+
+
+def _classifier_choice(options: EvaluateOptions, adapters: list[Adapter]) -> str | ClassifierSpec:
+    specs = [adapter.classifier for adapter in adapters if adapter.classifier]
+    if options.classifier:
+        name = absolute_classifier(options.classifier)
+        return next((spec for spec in specs if spec.name == name and spec.probe), name)
+    if len({spec.name for spec in specs}) > 1:
+        raise UserError("the runs have different classifiers; choose one with --classifier")
+    return specs[0] if specs else CLIP
+
+
+def _probe_data(options: EvaluateOptions, listing: Listing, first: Adapter | None) -> Listing:
+    """Where a new probe learns its head. Never the images that are about to be scored."""
+    if options.train_data:
+        return discover(options.train_data, options.class_names)
+    path, names = training_data(first) if first else (None, None)
+    if path and path.exists():
+        return discover(path, names)
+    if "train" in listing.splits and len(listing.splits) > 1:
+        return listing
+    raise UserError("a new probe needs training images; give them in --train-data")
+
+
+@dataclass
+class Plan:
+    options: EvaluateOptions
+    rows: dict[str, Adapter]  # those after `original`
+    spec: ClassifierSpec
+    positions: dict[str, int]  # each test class's place among the logits
+    test: Dataset
+    probe_images: Dataset | None  # for a probe that has no head yet
+    oracle_prompts: list[str]  # by class, if they were asked for
+    is_imagenet: bool
+
+
+def make_plan(paths: list[str], given: EvaluateOptions) -> Plan:
+    if not paths and not given.data:
+        raise UserError("there is no run to evaluate; run train_sft.py first, or give --data")
+    named = _named(paths)
+    adapters = list(named.values())
+    first = adapters[0] if adapters else None
+    options = with_default_data(given, first)
+    listing, items = find_test_items(options, adapters, given.data is not None)
+    side = typical_side(items)
+    rows = _with_bases(named, options, side)
+
+    choice = _classifier_choice(options, adapters)
+    spec, positions = choose_classifier(choice, listing.classes, options.template)
+    probe_items: list[Item] = []
+    if spec.needs_fitting:
+        source = _probe_data(options, listing, first)
+        spec = replace(spec, classes=source.classes)
+        spec, positions = choose_classifier(spec, listing.classes, None)
+        probe_items = for_training(source, TrainOptions.validation_size).train
+    if given.class_names:  # they replace the names that the run stored
+        renamed = {positions[label.id]: label for label in listing.classes}
+        spec = replace(spec, classes=[renamed.get(i, old) for i, old in enumerate(spec.classes)])
+    prompts = prompts_for(spec.classes, ORACLE_TEMPLATE) if options.prompt == "oracle" else []
+
+    test = Dataset.checked(items, options.skip_unreadable)
+    degraded = f", degraded by {' '.join(options.degrade)}" if options.degrade else ""
+    say(f"kept: {len(test):,} to test on{degraded}")
+    probe_images = Dataset.checked(probe_items, options.skip_unreadable) if probe_items else None
+    is_imagenet = side > SMALL_IMAGE and all(map(WORDNET_ID.fullmatch, listing.names))
+    return Plan(options, rows, spec, positions, test, probe_images, prompts, is_imagenet)

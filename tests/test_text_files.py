@@ -1,0 +1,106 @@
+"""CSV and class-name files, as people and spreadsheets write them."""
+
+from pathlib import Path
+
+import pytest
+import tiny
+
+from ggl import UserError
+from ggl.data.discover import discover
+from ggl.data.names import names_from_file
+
+
+def table(text, encoding="utf-8"):
+    for name in ("a", "b"):
+        tiny.picture(Path(f"data/img/{name}.png"))
+    Path("data/labels.csv").write_bytes(text.encode(encoding))
+    return discover(Path("data/labels.csv"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "path,label\nimg/a.png,café\nimg/b.png,7\n",
+        "img/a.png,café\nimg/b.png,7",
+        "\ufeffPath;Label\r\nimg\\a.png;café\r\nimg\\b.png;7,0\r\n;\r\n",
+        "Class Name\tFile\ncafé\timg/a.png\n\n7.0\t./img/b.png\n",
+        'My photos, 2024\n\n"path", "label"\n"img/a.png", "cafe\u0301 "\n img/b.png , 7\n',
+        ",file,label,notes\n0,img/a.png,café,nice; sharp\n1,img/b.png,7\n2,img/b.png,7,\n",
+        "sep=;\npath;label;;\nimg/a.png;café;;\nimg/b.png;7;;\n",
+        "path,label\rimg/a.png,café\rimg/b.png,7\r",
+    ],
+)
+def test_tables_that_mean_the_same(text):
+    found = [(Path(item.path).name, item.label) for item in table(text).splits["all"]]
+    assert found == [("a.png", "café"), ("b.png", "7")]
+
+
+def test_a_split_column():
+    splits = table("path,label,split\nimg/a.png,x,Train\nimg/b.png,y,test\n").splits
+    assert {name: items[0].label for name, items in splits.items()} == {"train": "x", "test": "y"}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("path,label\nimg/a.png,cat\nimg/b.png,\n", "line 3.*no label"),
+        ("path,label\nimg/a.png,cat\nimg/c.png,dog\n", "line 3.*img/c.png"),
+        ("path,label\nimg/c.gif,dog\nimg/a.png,cat\nimg/b.png,dog\n", "line 2.*img/c.gif"),
+        ("path,label\nimg/a.png,cat\nimg/b.png,Cat\n", "line 3.*one way"),
+        ("path,label\nimg/a.png,cat\nimg/a.png,dog\n", "line 3.*repeats"),
+        ("path,label\nimg/a.png,cat\nimg/b.png,dog, small\n", "line 3.*quotes"),
+        ('path,label\nimg/a.png,"cat\nimg/b.png,dog\n', "no label"),
+        ("path,x,y\nimg/a.png,1,2\n", "which columns"),
+        ("path\nimg/a.png\n", "a label on each row"),
+        ("", "a label on each row"),
+    ],
+)
+def test_ambiguous_tables_name_the_cause(text, cause):
+    with pytest.raises(UserError, match=cause):
+        table(text)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_other_encodings_are_refused_with_the_remedy(encoding):
+    with pytest.raises(UserError, match="save it as UTF-8"):
+        table("path,label\nimg/a.png,café\n", encoding)
+
+
+def named(text, name="names.txt", ids=("0", "1")):
+    Path(name).write_bytes(text.encode())
+    return names_from_file(Path(name), ids)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "sea horse\ncafé",
+        "\ufeff sea horse \r\n\r\ncafé\r\n\r\n",
+        "id,name\n1,café\n0,sea horse\n2,unused\n",
+        '"0";"sea horse";\n"1";"café";\n',
+        "0\tsea horse\n1\tcafé\n",
+        "# classes\n00 sea horse\n01: café\n",
+    ],
+)
+def test_name_files_that_mean_the_same(text):
+    assert named(text) == {"0": "sea horse", "1": "café"}
+
+
+@pytest.mark.parametrize("text", ['["a", "b"]', '{"1": "b", "0": "a"}'])
+def test_names_as_json(text):
+    assert named(text, "names.json") == {"0": "a", "1": "b"}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("name\na\nb\n", "3 names for 2"), ("1,a\n2,b\n", "class 0"), ("0,a\n0,b\n1,c\n", "twice")],
+)
+def test_ambiguous_name_files_name_the_cause(text, cause):
+    with pytest.raises(UserError, match=cause):
+        named(text)
+
+
+def test_numbered_folders_take_names_in_numeric_order():
+    tiny.class_folders(Path("d"), 1, classes=["10", "2"])
+    Path("names.txt").write_text("two\nten\n")
+    assert discover(Path("d"), Path("names.txt")).names == {"2": "two", "10": "ten"}
