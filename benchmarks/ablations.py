@@ -23,12 +23,10 @@ VARIANTS = {
     "reference": "",
     "no-feature-loss": "--feature-weight 0",
     "more-feature-loss": "--feature-weight 4",
-    "no-pixel-loss": "--pixel-weight 0",
     "no-tone": "--no-tone",
     "rank-4": "--rank 4",
     "attention-only": "--targets attention",
     "batch-8": "--batch 8",
-    "lr-5e-3": "--lr 5e-3",
     "timestep-per-image": "",
 }
 AVERAGE_DECAY = 0.95

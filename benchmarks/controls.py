@@ -1,6 +1,6 @@
 """What else would have helped? Glasses beside simpler remedies, on the same images.
 
-    python benchmarks/controls.py --train TRAIN --test TEST --glasses cifar10-c --controls filter head
+    python benchmarks/controls.py --train TRAIN --test TEST [--controls filter head]
 
 Every control's settings are chosen on validation images, taken from TRAIN.
 """

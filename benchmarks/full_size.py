@@ -126,9 +126,8 @@ def one_update(command, flags, out):
     process = subprocess.Popen([sys.executable, "-m", "ggl", command, *flags])
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0
-    print(
-        f"UPDATE {command}: {time.perf_counter() - started:.0f} s in all, {usage.ru_maxrss / 2**20:.1f} GiB"
-    )
+    seconds = time.perf_counter() - started
+    print(f"UPDATE {command}: {seconds:.0f} s in all, {usage.ru_maxrss / 2**20:.1f} GiB")
     print((out / "metrics.jsonl").read_text().splitlines()[0], flush=True)
 
 

@@ -64,7 +64,8 @@ if __name__ == "__main__":
     torch.set_num_threads(1)  # a thread pool doesn't survive a fork
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
-        flags = f"""--data {tiny.class_folders(root / "data", 20)} --prior {tiny.ddpm(root / "prior")}
+        data = tiny.class_folders(root / "data", 20)
+        flags = f"""--data {data} --prior {tiny.ddpm(root / "prior")}
             --classifier probe:{tiny.vit(root / "vit")} --degrade all --batch 4 --rank 2
             --device cpu --updates 200 --validations 10 --checkpoint-minutes 0"""
         for command in ("train-sft", "train-rl"):

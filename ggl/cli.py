@@ -2,6 +2,7 @@
 
 import errno
 import importlib
+import io
 import os
 import signal
 import sys
@@ -43,6 +44,8 @@ def main(arguments: list[str] | None = None) -> int:
         print("usage: ggl COMMAND [--help]\n")
         print("\n".join(f"  {name:10} {purpose}" for name, purpose in COMMANDS.items()))
         return 0
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not crash a narrow terminal
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     previous = signal.signal(signal.SIGTERM, _stop)

@@ -163,7 +163,7 @@ class SftOptions(TrainOptions):
     """The weight of the classifier's cross-entropy."""
     pixel_weight: float = 5.0
     """The weight of the distance to the clean image. Needs --degrade."""
-    feature_weight: float = 1.0
+    feature_weight: float = 4.0
     """The same, in the classifier's features."""
     tone: bool = True
     """Learn a gain and offset for each image, applied before the network."""

@@ -7,7 +7,7 @@ import tiny
 
 from ggl import UserError
 from ggl.data.discover import discover
-from ggl.data.names import names_from_file
+from ggl.data.name_files import names_from_file
 
 
 def table(text, encoding="utf-8"):
@@ -78,6 +78,7 @@ def named(text, name="names.txt", ids=("0", "1")):
         "\ufeff sea horse \r\n\r\ncafé\r\n\r\n",
         "id,name\n1,café\n0,sea horse\n2,unused\n",
         '"0";"sea horse";\n"1";"café";\n',
+        "Classes\n\nNotes;Name;ID\nx;sea horse;0\ny;café;1\n",
         "0\tsea horse\n1\tcafé\n",
         "# classes\n00 sea horse\n01: café\n",
     ],
@@ -93,7 +94,12 @@ def test_names_as_json(text):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("name\na\nb\n", "3 names for 2"), ("1,a\n2,b\n", "class 0"), ("0,a\n0,b\n1,c\n", "twice")],
+    [
+        ("name\na\nb\n", "3 names for 2"),
+        ("1,a\n2,b\n", "class 0"),
+        ("0,a,x\n1,b,y\n", "extra cells"),
+        ("0,a\n0,b\n1,c\n", "twice"),
+    ],
 )
 def test_ambiguous_name_files_name_the_cause(text, cause):
     with pytest.raises(UserError, match=cause):

@@ -5,7 +5,8 @@ from pathlib import Path
 from ggl.data import arrays, folders
 from ggl.data.cod10k import cod10k
 from ggl.data.listing import Listing
-from ggl.data.names import default_name, names_from_file
+from ggl.data.name_files import names_from_file
+from ggl.data.names import default_name
 from ggl.data.tables import csv_table
 from ggl.errors import UserError
 

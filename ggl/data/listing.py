@@ -18,6 +18,11 @@ def split_named(name: str) -> str | None:
     return next((split for split, names in _SPLIT_NAMES.items() if name.lower() in names), None)
 
 
+def class_key(label: str) -> str:
+    """007 and 7 are one class."""
+    return str(int(label)) if label.isdecimal() else label
+
+
 class Class(NamedTuple):
     id: str  # unique, unlike names: ImageNet has two missiles
     name: str | None

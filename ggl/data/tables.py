@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ggl.data.folders import file_item
 from ggl.data.images import SUFFIXES
-from ggl.data.listing import Listing, split_named
+from ggl.data.listing import Listing, class_key, split_named
 from ggl.errors import UserError
 
 _LABEL_HEADERS = {"label", "labels", "class", "classname", "category", "target"}
@@ -35,6 +35,10 @@ def tidy(label: str) -> str:
     return re.sub(r"^(\d+)[.,]0+$", r"\1", label)
 
 
+def heading(cell: str) -> str:
+    return re.sub(r"[\W_]", "", cell.lower())
+
+
 def _is_image(cell: str) -> bool:
     """Formats that we can't read count too, so that their rows are reported and not passed over."""
     return cell.lower().endswith((*SUFFIXES, ".gif", ".heic", ".heif", ".avif", ".dcm", ".svg"))
@@ -55,7 +59,7 @@ def _header_and_rows(path: Path) -> tuple[list[str], Rows]:
                 above = rows[start - 1][1] if start else []
                 if any(_is_image(cell) for _, earlier in rows[:start] for cell in earlier):
                     break  # this delimiter split only some of the rows
-                header = [re.sub(r"[\W_]", "", cell.lower()) for cell in above]
+                header = [heading(cell) for cell in above]
                 return header if sum(map(bool, header)) > 1 else [], rows[start:]
     raise UserError(f"{path} must have an image path and a label on each row; check its columns")
 
@@ -97,8 +101,10 @@ def csv_table(path: Path) -> Listing | None:
         if label.lower() in _MISSING or "\n" in cells[label_column]:
             raise UserError(f"{where}: {cells[label_column]!r} is no label; fix or remove the row")
         if not split:
-            raise UserError(f"{where}: the split must be train, val or test; fix the row")
-        spelling = spellings.setdefault(label.casefold().lstrip("0"), label)
+            raise UserError(
+                f"{where}: {cells[split_column or 0]!r} is no split; write train, val or test"
+            )
+        spelling = spellings.setdefault(class_key(label.casefold()), label)
         if spelling != label:
             raise UserError(f"{where}: is {label!r} the class {spelling!r}? Spell it one way")
         if file not in listed:

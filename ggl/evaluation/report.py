@@ -79,7 +79,7 @@ def report(
 ) -> None:
     """`notes` adds to the rows, by name; `context` says what was measured."""
     original = outcomes["original"].ranks.numpy()
-    rows = [
+    rows: list[Row] = [
         {"name": name}
         | summarise(items, outcome.ranks.numpy(), original, imagenet)
         | {"ms_per_image": outcome.milliseconds, "edited": outcome.edited}

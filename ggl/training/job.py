@@ -139,7 +139,7 @@ def prepare(options: TrainOptions, folder: Path) -> Job:
     reserved = f", {split.reserved:,} reserved for testing" if split.reserved else ""
     say(f"kept: {len(train):,} to train on, {len(validation):,} to validate on{reserved}")
 
-    fingerprint = digest(train.fingerprint(), validation.fingerprint(), *listing.classes)
+    fingerprint = digest(train.fingerprint(), validation.fingerprint(), str(listing.classes))
     if (folder / runs.CHECKPOINT).exists():
         groups, header = read_archive(folder / runs.CHECKPOINT)
         if not header or header["fingerprint"] != fingerprint:

@@ -73,7 +73,7 @@ def ppo(job: Job, options: RlOptions) -> Update:
         parts = batch.parts(job.micro_batch)
         picture = f"trajectory-{number:05d}.png" if number % PICTURE_EVERY == 0 else None
         with progress("round", len(parts) * (1 + options.ppo_epochs)) as bar:
-            rollouts = []
+            rollouts: list[Rollout] = []
             for part in parts:
                 rollouts.append(roll_out(part, None if rollouts else picture))
                 bar.update()
