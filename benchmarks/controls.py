@@ -21,11 +21,12 @@ from ggl.classifiers.probe import fit_head
 from ggl.console import say
 from ggl.data.dataset import Dataset, Loader
 from ggl.data.degrade import degrade_each
+from ggl.data.discover import discover
 from ggl.diffusion.noise import Noise
 from ggl.digest import digest
 from ggl.evaluation.report import report
 from ggl.evaluation.scoring import Scorer
-from ggl.evaluation.testset import find_test_items
+from ggl.evaluation.testset import items_to_score
 from ggl.policy import Policy
 from ggl.prior import load_prior
 from ggl.settings import EvaluateOptions, SftOptions
@@ -94,7 +95,8 @@ def head_for_degraded_images(job):
 
 def compare(job, arguments):
     device, classifier = job.train.device, job.classifier
-    _, items = find_test_items(EvaluateOptions(arguments.test, limit=arguments.limit), [], True)
+    options = EvaluateOptions(arguments.test, limit=arguments.limit)
+    items = items_to_score(discover(arguments.test), options, set(), True)
     data = Dataset.checked(items)
     loader = Loader(data, job.train.size, job.train.positions, device)
     arguments.out.mkdir(parents=True, exist_ok=True)

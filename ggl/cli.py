@@ -26,7 +26,12 @@ def _explain(error: Exception) -> str | None:
     if isinstance(error, MemoryError) or (
         isinstance(error, RuntimeError) and any(text in str(error) for text in _OUT_OF_MEMORY)
     ):
-        return f"out of memory; {_KEPT}. Lower --micro-batch, and add --resume if training"
+        return (
+            f"out of memory; {_KEPT}. Lower --micro-batch, and add --resume if training; "
+            "if it is already 1, lower --size"
+        )
+    if type(error).__name__ in ("InductorError", "BackendCompilerFailed"):
+        return f"compiling failed ({str(error)[:200]}); {_KEPT}. Pass --compile off"
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"the disk is full; {_KEPT}. Free space, or move the folder and change --out"
     if isinstance(error, OSError) and error.filename:

@@ -28,7 +28,7 @@ class Start(NamedTuple):
     x: Tensor  # the sampler's first state
 
 
-def _resized(images: Tensor, size: Sequence[int]) -> Tensor:
+def resized(images: Tensor, size: Sequence[int]) -> Tensor:
     if tuple(images.shape[2:]) == tuple(size):
         return images
     return F.interpolate(images, size, mode="bilinear", antialias=True)
@@ -71,7 +71,7 @@ class Editor:
 
     def start(self, images: Tensor, noise: Noise) -> Start:
         images = self.tone(images) if self.tone else images
-        working = _resized(images, (self.edit.size, self.edit.size))
+        working = resized(images, (self.edit.size, self.edit.size))
         # The tone learns through `finish`; a gradient through the VAE's encoder isn't worth it.
         working = working if self.prior.codec.lossless else working.detach()
         x0 = self.encode(working, None if self.restores else noise)
@@ -87,10 +87,10 @@ class Editor:
     def finish(self, start: Start, x: Tensor) -> Tensor:
         size = start.images.shape[2:]
         if not self.restores:
-            return _resized(self.decode(x), size).clamp(0, 1)
+            return resized(self.decode(x), size).clamp(0, 1)
         # Only the difference is applied, so neither the VAE nor the working size costs detail.
         change = self.decode(x) - self.decode(start.x0)
-        return (start.images + _resized(change, size)).clamp(0, 1)
+        return (start.images + resized(change, size)).clamp(0, 1)
 
     def __call__(
         self,

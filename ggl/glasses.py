@@ -12,6 +12,7 @@ from ggl.adapter import Adapter, read_adapter
 from ggl.classifiers.classifier import Classifier, load_classifier
 from ggl.data.dataset import content_id
 from ggl.diffusion.noise import Noise
+from ggl.editor import resized
 from ggl.errors import UserError
 
 
@@ -56,6 +57,8 @@ class Glasses(nn.Module):
     def classify(self, images: Tensor) -> Tensor:
         """Logits under the run's policy. An image that it leaves alone costs no UNet pass."""
         checked = self._checked(images)
+        side = max(self.editor.edit.size, min(max(images.shape[2:]), self._classifier.size))
+        checked = resized(checked, (side, side))  # as images were loaded for validation
         if self.policy.kind == "always":
             return self._classifier(self(checked)).to(images.device)
         original = self._classifier(checked)

@@ -1,6 +1,7 @@
 """Choose the device, the precision and whether to compile."""
 
 import ctypes
+import math
 import os
 import platform
 import shutil
@@ -46,14 +47,21 @@ def place(network: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
 
 def micro_batch_for(device: torch.device, size: int, training: bool) -> int:
     """Images a pass: enough to keep the device busy, few enough to fit a small one."""
-    pixels = 2**17 if device.type == "cuda" else 2**15
+    pixels = 2**15
+    if device.type == "cuda":  # about 8 GiB for each 512 px image, in powers of two
+        gib = torch.cuda.get_device_properties(device).total_memory / 2**30
+        pixels *= 2 ** int(math.log2(max(1, gib)))
     return max(1, pixels * (1 if training else 2) // size**2)
 
 
 def should_compile(choice: str, device: torch.device, job_seconds: float) -> bool:
     has_compiler = shutil.which(os.environ.get("CXX", "c++")) is not None
+    if device.type == "cuda":
+        from torch.utils._triton import has_triton
+
+        has_compiler = has_compiler and has_triton()
     if choice == "on" and not has_compiler:
-        raise UserError("--compile on needs a C++ compiler; install one, or pass --compile off")
+        raise UserError("--compile on needs a C++ compiler, and Triton on CUDA; drop the flag")
     if choice != "auto":
         return choice == "on"
     return has_compiler and job_seconds > COMPILE_PAYS_AFTER_S.get(device.type, float("inf"))

@@ -33,6 +33,18 @@ def absolute_classifier(name: str) -> str:
     return name.replace(f":{match[2]}", f":{absolute_name(match[2])}", 1)
 
 
+def same_model(first: object, second: object) -> bool:
+    """Whether the second name is a local copy of the first: a path with the same last part."""
+
+    def identity(name: str) -> tuple[str, ...]:
+        match = CLASSIFIER_NAME.fullmatch(name)
+        return (match[1], Path(match[2]).name, match[3]) if match else (Path(name).name,)
+
+    match = CLASSIFIER_NAME.fullmatch(str(second))
+    is_local = Path(match[2] if match else str(second)).exists()
+    return first == second or (is_local and identity(str(first)) == identity(str(second)))
+
+
 def model_folder(name: str, patterns: list[str]) -> Path:
     """The folder `name`, or the hub's copy of its files that match `patterns`."""
     check_model_name(name)
@@ -45,7 +57,7 @@ def model_folder(name: str, patterns: list[str]) -> Path:
     except Exception as error:  # the hub client raises from several unrelated hierarchies
         raise UserError(
             f"can't download {name} ({type(error).__name__}); check the name, or copy the model "
-            "to this machine and pass its local folder in place of the name"
+            f"into a local folder named {Path(name).name} and pass its path in place of the name"
         ) from error
 
 

@@ -13,7 +13,7 @@ from ggl.codec import LatentCodec, PixelCodec
 from ggl.conditioning import TextConditioning
 from ggl.diffusion.schedule import Schedule
 from ggl.errors import UserError
-from ggl.hub import check_model_name, model_folder, read_json, weights_file
+from ggl.hub import PICKLE_SUFFIXES, check_model_name, model_folder, read_json, weights_file
 from ggl.nets import single_file
 from ggl.nets.config import UNetConfig, VAEConfig, refuse_unsupported
 from ggl.nets.unet import UNet
@@ -67,6 +67,10 @@ class PriorFiles:
         self.unet = UNetConfig.from_diffusers(self.configs["unet"])
         self.vae = VAEConfig.from_diffusers(self.configs["vae"]) if "vae" in self.configs else None
         self.takes_prompts = self.unet.context_width is not None
+        if Path(name).is_dir():
+            for part, sub in self._parts.items():
+                if any(path.suffix in PICKLE_SUFFIXES for path in Path(name, sub).iterdir()):
+                    weights_file(Path(name, sub), _STEMS[part])  # refuse pickles now, not later
         if self.takes_prompts and not (self.vae and "text_encoder" in self.configs):
             raise UserError(f"{name} lacks its vae or text_encoder folder; give a complete model")
         scale = 2 ** (len(self.vae.widths) - 1) if self.vae else 1

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from ggl.errors import UserError
 from ggl.files import write_json
-from ggl.hub import read_json
+from ggl.hub import read_json, same_model
 from ggl.settings import TrainOptions
 
 FORMAT = 1
@@ -81,6 +81,7 @@ def check_same_settings(folder: Path, options: TrainOptions) -> None:
         f"--{name.replace('_', '-')} {shown(saved[name])} (now {shown(given[name])})"
         for name in given
         if name not in _MAY_CHANGE and saved[name] != given[name]
+        if not (name in ("prior", "classifier") and same_model(saved[name], given[name]))
     ]
     if differences:
         raise UserError(

@@ -35,6 +35,20 @@ def test_clip_matches_transformers_after_the_papers_resize(clip):
     assert_close(load(f"clip:{clip}")(images), expected.logits_per_image)
 
 
+def test_a_hub_repository_without_safetensors_is_left_to_transformers(clip, tmp_path, monkeypatch):
+    snapshot = shutil.copytree(clip, tmp_path / "main", ignore=lambda *_: ["model.safetensors"])
+    asked, from_pretrained = [], transformers.CLIPModel.from_pretrained
+
+    def converted(name, **options):
+        asked.append((name, options["use_safetensors"]))
+        return from_pretrained(clip, **options)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: snapshot)
+    monkeypatch.setattr(transformers.CLIPModel, "from_pretrained", converted)
+    load("clip:old/clip")
+    assert asked == [("old/clip", True)]
+
+
 def test_open_clip_matches_the_library_with_quick_gelu(open_clip_model):
     import open_clip
 

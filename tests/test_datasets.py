@@ -45,6 +45,7 @@ def test_junk_changes_neither_counts_nor_classes():
     [
         (["Train/a", "Train/b", "valid/a", "TEST/b"], {"train": 2, "val": 1, "test": 1}),
         (["wrapper/train/a", "wrapper/train/b", "wrapper/val/b"], {"train": 2, "val": 1}),
+        (["training_set/a", "training_set/b", "test_set/a"], {"train": 2, "test": 1}),
         (["bus", "train"], {"all": 2}),
         (["a/2019", "a/2020", "b"], {"all": 3}),
         (["1", "2", "3"], {"all": 3}),
@@ -80,6 +81,12 @@ def test_cod10k_layouts(train, test, masks):
     assert (counts(listing), names(listing)) == ({"train": 2, "test": 1}, ["Crab"])
     assert listing.skipped == {"NonCAM images": 2, "non-COD10K images": 1}
     assert counts(discover(Path("d", test))) == {"test": 1}
+
+
+def test_cod10k_maps_beside_the_photos_are_not_images():
+    name = "COD10K-CAM-1-Aquatic-3-Crab-1"
+    touch(f"d/Train/Depth/{name}.png", f"d/Train/Imgs/{name}.jpg")
+    assert [Path(item.path).suffix for item in discover(Path("d")).splits["train"]] == [".jpg"]
 
 
 def test_the_real_cod10k_names(shared):

@@ -81,6 +81,7 @@ def test_the_plain_edit_is_shown_beside_the_policy(ggl, run, rows):
 
 
 def test_evaluation_resumes(ggl, run, monkeypatch):
+    monkeypatch.setattr(Scorer, "chunk", 8)
     ggl("evaluate run --micro-batch 2 --out whole")
     calls, logits = [], Scorer._logits
 
@@ -92,8 +93,8 @@ def test_evaluation_resumes(ggl, run, monkeypatch):
 
     monkeypatch.setattr(Scorer, "_logits", counted)
     assert main(["evaluate", "run", "--micro-batch", "2", "--out", "cut"]) == 130
-    ggl("evaluate run --micro-batch 2 --out cut")
-    assert len(calls) == 3 * 9 + 2  # only the unfinished chunk's two batches are repeated
+    ggl("evaluate run --micro-batch 1 --out cut")
+    assert len(calls) == 15 + 10 + 18  # what `base` had left after one chunk, then the run
     assert predictions("cut") == predictions("whole")
 
 
@@ -129,6 +130,13 @@ def test_unsplit_folders_are_tested_on_what_was_reserved(ggl, small, rows):
     ggl("train-sft", small, f"--data {tiny.class_folders(Path('flat'), 10)} --updates 1 --out run")
     ggl("evaluate run --data flat --out table")
     assert (rows("table")["run"]["n"], rows("table")["run"]["overlap"]) == (6, 0)
+
+
+@pytest.mark.parametrize("flags", ["run", "probe:{vit} --train-data flat"])
+def test_no_probe_is_scored_on_the_images_that_it_learned(ggl, small, vit, flags, rows):
+    ggl("train-sft", small, f"--data {tiny.class_folders(Path('flat'), 10)} --updates 1 --out run")
+    ggl("evaluate --data flat --no-base --out table --classifier", flags.format(vit=vit))
+    assert rows("table")["original"]["n"] <= 8 and rows("table")["original"]["overlap"] == 0
 
 
 def test_a_new_probe_is_fitted_on_training_images_only(ggl, refused, run, resnet, colours, rows):
@@ -187,6 +195,6 @@ def test_loaded_glasses_edit_any_size_and_skip_gated_out_images(run):
     glasses.editor.prior.unet.register_forward_hook(lambda _, inputs, out: passes.append(len(out)))
     images = torch.zeros(3, 3, 16, 16)
     images[0] = 1
-    glasses._classifier = lambda x: 20 * x[:, :, 0, 0] * torch.tensor([1, 0, 0])
+    glasses._classifier.forward = lambda x: 20 * x[:, :, 0, 0] * torch.tensor([1, 0, 0])
     assert glasses.classify(images)[0].tolist() == [20, 0, 0]
     assert passes == [2]

@@ -106,6 +106,13 @@ def test_a_run_is_never_overwritten_or_changed_in_passing(ggl, refused, small, c
     assert before == {path: path.read_bytes() for path in Path("run").glob("[!.]*")}
 
 
+def test_a_run_follows_its_models_to_another_place(ggl, small, ddpm, vit):
+    ggl("train-sft", small, "--updates 1 --out run")
+    prior, backbone = (shutil.copytree(model, Path("moved", model.name)) for model in (ddpm, vit))
+    ggl(f"train-sft --out run --resume --updates 2 --prior {prior} --classifier probe:{backbone}")
+    assert read_adapter("run/last.safetensors").edit.prior == str(prior.resolve())
+
+
 def test_a_newer_format_is_refused(ggl, refused, small, monkeypatch):
     ggl("train-sft", small, "--updates 1 --out run")
     monkeypatch.setattr(runs, "FORMAT", 0)
@@ -120,6 +127,7 @@ def test_a_newer_format_is_refused(ggl, refused, small, monkeypatch):
         ("train-sft", "--data hollow", "has no images"),
         ("train-sft", "--data broken", "cut.png"),
         ("train-sft", "--data numbered --classifier clip:some/model", "--class-names"),
+        ("train-sft", "--data uneven", "'pink' is in the test split"),
         ("train-sft", "--prior ./nowhere", "does not exist"),
         ("train-sft", "--prior model.ckpt", "pickled"),
         ("train-sft", "--classifier resnet", "timm:"),
@@ -145,6 +153,7 @@ def test_mistakes_are_found_before_weights_load(refused, small, command, flags, 
     monkeypatch.delattr(backbones, "_pretrained")
     (tiny.class_folders(Path("hollow")) / "empty").mkdir()
     tiny.class_folders(Path("numbered"), classes=["0", "1"])
+    tiny.picture(tiny.class_folders(Path("uneven/train")).parent / "test/pink/a.png")
     cut = tiny.picture(tiny.class_folders(Path("broken/train")) / "red/cut.png")
     cut.write_bytes(cut.read_bytes()[:200])
     assert cause in refused(command, small, flags, "--out run")

@@ -50,6 +50,8 @@ def test_a_split_column():
         ("path,label\nimg/a.png,cat\nimg/a.png,dog\n", "line 3.*repeats"),
         ("path,label\nimg/a.png,cat\nimg/b.png,dog, small\n", "line 3.*quotes"),
         ('path,label\nimg/a.png,"cat\nimg/b.png,dog\n', "no label"),
+        ("path,label\nimg/c,dog\nimg/a.png,cat\n", "line 2.*img/c"),
+        ("path,partition\nimg/a.png,train\nimg/b.png,test\n", "which columns"),
         ("path,x,y\nimg/a.png,1,2\n", "which columns"),
         ("path\nimg/a.png\n", "a label on each row"),
         ("", "a label on each row"),
@@ -104,6 +106,20 @@ def test_names_as_json(text):
 def test_ambiguous_name_files_name_the_cause(text, cause):
     with pytest.raises(UserError, match=cause):
         named(text)
+
+
+@pytest.mark.parametrize(
+    ("ids", "text"),
+    [(["cat", "dog"], "dog\ncat"), (["cat", "dog"], "0,cat\n1,dog"), (["0", "1"], "cat,0\ndog,1")],
+)
+def test_names_are_never_paired_by_guesswork(ids, text):
+    with pytest.raises(UserError, match="write"):
+        named(text, ids=ids)
+
+
+def test_a_split_column_is_known_by_its_cells():
+    text = "file,labels,data set\nimg/a.png,x,train\nimg/b.png,y,test\n"
+    assert table(text).splits.keys() == {"train", "test"}
 
 
 def test_numbered_folders_take_names_in_numeric_order():

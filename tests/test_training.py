@@ -54,14 +54,12 @@ def test_sft_lowers_its_loss_on_a_latent_prior(latent):
     before, after = before_and_after(
         "sft", "loss", latent, "--batch 16 --updates 20 --lr 1e-2 --steps 3 --targets wide"
     )
-    print(before, after)
     assert after < before - 0.03
 
 
 def test_ppo_raises_its_reward_on_a_latent_prior(latent, metrics):
     flags = "--batch 64 --updates 11 --lr 2e-2 --steps 2 --strength 1"
     before, after = before_and_after("rl", "reward", latent, flags)
-    print(before, after)
     assert after > before + 0.03
     assert Image.open("run/trajectory-00010.png").height > 0
     assert len(metrics("run", "kl")) == len(metrics("run", "images_per_second")) == 11

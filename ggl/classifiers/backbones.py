@@ -31,21 +31,27 @@ def _pretrained(class_name: str, name: str, unused: str = "pooler") -> tuple[Any
     import transformers
 
     transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     folder = model_folder(name, _FILES)
-    if not (folder / "model.safetensors.index.json").exists():
-        weights_file(folder, "model")
+    is_here = any(folder.glob("model.safetensors*"))
+    if Path(name).is_dir() and not is_here:
+        weights_file(folder, "model")  # raises, with the remedy
+    if is_here:
+        transformers.logging.disable_progress_bar()
     try:
         model, report = getattr(transformers, class_name).from_pretrained(
-            folder,
+            # Older repositories, OpenAI's CLIP among them, keep their safetensors in a pull
+            # request, which transformers finds from the name.
+            folder if is_here else name,
             use_safetensors=True,
             dtype=torch.float32,
             trust_remote_code=False,
             output_loading_info=True,
         )
     except Exception as error:  # transformers has no error type of its own
-        reason = str(error).splitlines()[0]
-        raise UserError(f"can't load {name} ({reason}); check the classifier's kind") from error
+        reason = str(error).partition("\n")[0]
+        raise UserError(
+            f"can't load {name} ({reason}); check the classifier's kind, or pass a local folder"
+        ) from error
     if missing := sorted(key for key in report["missing_keys"] if unused not in key):
         raise UserError(f"{name} lacks tensor {missing[0]}; check its kind, or use probe:{name}")
     return model.eval().requires_grad_(False), folder

@@ -43,6 +43,10 @@ class ClassifierSpec:
     def has_own_head(self) -> bool:
         return self.kind in ("timm", "hf")
 
+    def same_as(self, other: "ClassifierSpec") -> bool:
+        heads = zip(self.probe.values(), other.probe.values(), strict=False)
+        return self.template == other.template and all(a.equal(b) for a, b in heads)
+
     def check(self) -> None:
         """Find what mistakes can be found before any weights load."""
         check_model_name(self.model)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from pathlib import Path
 
 from ggl.data.folders import file_item, image_files, subfolders
@@ -24,15 +25,21 @@ def _holds_cod10k(folder: Path) -> bool:
 def cod10k(root: Path) -> Listing | None:
     folders = _folders(root)
     listing = Listing("COD10K", {})
+    copies: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for folder in filter(_holds_cod10k, folders):
         near = folder.parts[max(0, len(root.parts) - 3) :]  # --data may point inside a split
         split = next(filter(None, map(split_named, reversed(near))), "all")
         for path in image_files(folder, listing.skipped, deep=False):
             name = os.path.basename(path)
             if match := _CAMOUFLAGED.match(name):
-                listing.splits.setdefault(split, []).append(file_item(path, match[1]))
+                copies[split, match[0], match[1]].append(path)
             else:
                 listing.skipped["NonCAM images" if "NonCAM" in name else "non-COD10K images"] += 1
+    for (split, _, label), paths in copies.items():  # photos are JPEGs; depth maps and such aren't
+        photo = min(paths, key=lambda path: path.lower().endswith(".png"))
+        listing.splits.setdefault(split, []).append(file_item(photo, label))
+        if len(paths) > 1:
+            listing.skipped["maps and copies"] += len(paths) - 1
     if not listing.splits:
         return None
     # The official lists name all 69 classes, even where only some images are present.

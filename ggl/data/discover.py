@@ -28,6 +28,15 @@ def _recognise(path: Path) -> Listing:
     return folders.class_folders(path)
 
 
+def _check_splits_agree(listing: Listing) -> None:
+    by_split = [{item.label for item in items} for items in listing.splits.values()]
+    spellings: dict[str, str] = {}
+    for label in sorted(listing.names):
+        other = spellings.setdefault(label.casefold(), label)
+        if other != label and not any({label, other} <= labels for labels in by_split):
+            raise UserError(f"the splits spell a class as both {other} and {label}; rename one")
+
+
 def discover(path: Path, class_names: Path | None = None, download: bool = False) -> Listing:
     if download:
         arrays.download(path)
@@ -39,6 +48,7 @@ def discover(path: Path, class_names: Path | None = None, download: bool = False
     for label in {item.label for items in listing.splits.values() for item in items}:
         if label not in listing.names:
             listing.names[label] = default_name(label)
+    _check_splits_agree(listing)
     if class_names:
         listing.names |= names_from_file(class_names, [label.id for label in listing.classes])
     return listing

@@ -1,5 +1,6 @@
 """What a data set holds, known without decoding an image."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -7,15 +8,19 @@ from typing import NamedTuple
 import numpy as np
 
 _SPLIT_NAMES = {
-    "train": ("train", "training", "traindataset", "trainvaldataset"),
-    "val": ("val", "valid", "validation", "dev"),
-    "test": ("test", "testing", "testdataset"),
+    "train": "train|training|trainval",
+    "val": "val|valid|validation|dev",
+    "test": "test|testing",
 }
+_SPLIT_NAME = r"(?:seg_)?(?:{})[ _-]?(?:set|data|dataset|images)?"
 
 
 def split_named(name: str) -> str | None:
     """Which of train, val and test a folder, a file or a cell is named after."""
-    return next((split for split, names in _SPLIT_NAMES.items() if name.lower() in names), None)
+    for split, words in _SPLIT_NAMES.items():
+        if re.fullmatch(_SPLIT_NAME.format(words), name.lower()):
+            return split
+    return None
 
 
 def class_key(label: str) -> str:

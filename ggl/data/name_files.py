@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ggl.data.listing import class_key
+from ggl.data.names import WORDNET_ID
 from ggl.data.tables import heading, read_text, tidy
 from ggl.errors import UserError
 
@@ -60,6 +61,15 @@ def _from_lines(path: Path, text: str, wanted: set[str]) -> Pairs | list[str]:
     return pairs or [_unquoted(line) for line in lines]
 
 
+def _check_order(path: Path, pairs: Pairs) -> None:
+    """Position alone pairs names with ids only where the ids say nothing themselves."""
+    for label, name in pairs:
+        if not (label.isdecimal() or WORDNET_ID.fullmatch(label)):
+            raise UserError(f"{path} doesn't say which line is class {label}; write {label},NAME")
+        if re.fullmatch(r"\d+\s*[,;\t:].*|.*[,;\t]\s*\d+", name):
+            raise UserError(f"'{name}' in {path} starts with no class id; write lines as id,name")
+
+
 def names_from_file(path: Path, ids: Sequence[str]) -> dict[str, str]:
     """A name for each id. A file of names alone must list them in the order of `ids`."""
     if not path.is_file():
@@ -80,9 +90,12 @@ def names_from_file(path: Path, ids: Sequence[str]) -> dict[str, str]:
                 "give one a class with no heading, or write each line as id,name"
             )
         pairs = list(zip(ids, map(str, entries), strict=True))
+        _check_order(path, pairs)
     names: dict[str, str] = {}
     for key, name in pairs:
         label = by_key.get(class_key(tidy(key)))
+        if label and tidy(name).isdecimal() and not label.isdecimal():
+            raise UserError(f"{path} gives class {label} a number for a name; write {label},NAME")
         if label and names.setdefault(label, tidy(name)) != tidy(name):
             raise UserError(f"{path} names class {label} twice; keep one line")
     for label in ids:

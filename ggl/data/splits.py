@@ -59,6 +59,17 @@ def for_training(listing: Listing, validation_size: int) -> TrainingSplit:
     return TrainingSplit(train, subset(validation, validation_size), len(reserved))
 
 
+def check_trainable(listing: Listing) -> None:
+    """A probe can't learn a class that it never sees."""
+    taught = {item.label for item in listing.splits.get("train", ())}
+    for split, items in listing.splits.items() if taught else ():
+        if untaught := sorted({item.label for item in items} - taught):
+            raise UserError(
+                f"class '{untaught[0]}' is in the {split} split but not in train, so a probe "
+                "can't learn it; add training images, rename it, or use a clip: classifier"
+            )
+
+
 def for_testing(listing: Listing) -> tuple[str, list[Item]]:
     split = next(name for name in ("test", "val", "all", "train") if name in listing.splits)
     return split, listing.splits[split]

@@ -56,6 +56,9 @@ def _header_and_rows(path: Path) -> tuple[list[str], Rows]:
         rows = [(line, cells) for line, cells in rows if any(cells)]
         for start, (_, cells) in enumerate(rows):
             if len(cells) > 1 and any(map(_is_image, cells)):
+                for index, (_, earlier) in enumerate(rows[:start]):
+                    if sum(map(bool, earlier)) > 1 and _LABEL_HEADERS & set(map(heading, earlier)):
+                        start = index + 1  # the rows between are faulty data, not titles
                 above = rows[start - 1][1] if start else []
                 if any(_is_image(cell) for _, earlier in rows[:start] for cell in earlier):
                     break  # this delimiter split only some of the rows
@@ -64,11 +67,15 @@ def _header_and_rows(path: Path) -> tuple[list[str], Rows]:
     raise UserError(f"{path} must have an image path and a label on each row; check its columns")
 
 
-def _columns(path: Path, header: list[str], first: list[str]) -> tuple[int, int, int | None]:
+def _columns(path: Path, header: list[str], rows: Rows) -> tuple[int, int, int | None]:
+    first = next(cells for _, cells in rows if any(map(_is_image, cells)))
     images = [i for i, cell in enumerate(first) if _is_image(cell)]
     if len(images) > 1:
         images = [i for i in images if header[i : i + 1] in (["path"], ["image"])]
     split = next((i for i, name in enumerate(header) if name in _SPLIT_HEADERS), None)
+    for index in range(len(first)) if split is None else ():
+        if all(len(cells) > index and split_named(cells[index]) for _, cells in rows):
+            split = index
     others = [i for i, cell in enumerate(header or first) if cell and i not in (*images, split)]
     named = [i for i in others if header and header[i] in _LABEL_HEADERS]
     labels = [i for i in named if header[i] == "label"] or named or others
@@ -81,7 +88,7 @@ def csv_table(path: Path) -> Listing | None:
     if path.suffix.lower() not in (".csv", ".tsv", ".txt") or not path.is_file():
         return None
     header, rows = _header_and_rows(path)
-    image_column, label_column, split_column = _columns(path, header, rows[0][1])
+    image_column, label_column, split_column = _columns(path, header, rows)
     width = len(header or rows[0][1])
     listing = Listing("CSV", {})
     listed: dict[str, tuple[str, str | None]] = {}

@@ -10,11 +10,11 @@ from ggl.data.dataset import Dataset, typical_side
 from ggl.data.discover import discover
 from ggl.data.listing import Item, Listing
 from ggl.data.names import WORDNET_ID, prompts_for
-from ggl.data.splits import for_training
+from ggl.data.splits import check_trainable, for_training
 from ggl.editor import check_edit, default_prior, with_flags
 from ggl.errors import UserError
-from ggl.evaluation.testset import find_test_items, training_data, with_default_data
-from ggl.hub import absolute_classifier
+from ggl.evaluation.testset import items_to_score, seen_by, training_data, with_default_data
+from ggl.hub import CLASSIFIER_NAME, absolute_classifier, same_model
 from ggl.prior import PriorFiles
 from ggl.settings import (
     CLIP,
@@ -52,6 +52,8 @@ def _with_bases(
         if options.base and adapter.edit not in [row.edit for row in rows.values()]:
             rows[f"base:{name}" if rows else "base"] = Adapter(adapter.edit)
         rows[name] = adapter
+    if len({row.edit.size for row in rows.values()}) > 1:  # images are loaded at one size
+        raise UserError("the runs work at different sizes; evaluate them apart, or give --size")
     for row in rows.values():
         files = PriorFiles(row.edit.prior)
         check_edit(row.edit, files, oracle=options.prompt == "oracle")
@@ -63,9 +65,12 @@ def _classifier_choice(options: EvaluateOptions, adapters: list[Adapter]) -> str
     specs = [adapter.classifier for adapter in adapters if adapter.classifier]
     if options.classifier:
         name = absolute_classifier(options.classifier)
-        return next((spec for spec in specs if spec.name == name and spec.probe), name)
+        held = (spec for spec in specs if spec.probe and same_model(spec.name, name))
+        return next((replace(spec, name=name) for spec in held), name)
     if len({spec.name for spec in specs}) > 1:
         raise UserError("the runs have different classifiers; choose one with --classifier")
+    if not all(spec.same_as(specs[0]) for spec in specs):
+        say("the runs' probes or prompts differ; every row uses the first run's classifier")
     return specs[0] if specs else CLIP
 
 
@@ -89,6 +94,7 @@ class Plan:
     positions: dict[str, int]  # each test class's place among the logits
     test: Dataset
     probe_images: Dataset | None  # for a probe that has no head yet
+    probe_saw: set[int]  # by content
     oracle_prompts: list[str]  # by class, if they were asked for
     is_imagenet: bool
 
@@ -100,15 +106,19 @@ def make_plan(paths: list[str], given: EvaluateOptions) -> Plan:
     adapters = list(named.values())
     first = adapters[0] if adapters else None
     options = with_default_data(given, first)
-    listing, items = find_test_items(options, adapters, given.data is not None)
-    side = typical_side(items)
-    rows = _with_bases(named, options, side)
+    assert options.data
+    listing = discover(options.data, options.class_names, options.download)
+    say(f"data: {listing}")
 
     choice = _classifier_choice(options, adapters)
     spec, positions = choose_classifier(choice, listing.classes, options.template)
+    # A borrowed probe has met its own run's images, whether or not that run is being scored.
+    borrowed = isinstance(choice, str) and not CLASSIFIER_NAME.fullmatch(choice) and spec.probe
+    lenders = [read_adapter(str(choice))] if borrowed else []
     probe_items: list[Item] = []
     if spec.needs_fitting:
         source = _probe_data(options, listing, first)
+        check_trainable(source)
         spec = replace(spec, classes=source.classes)
         spec, positions = choose_classifier(spec, listing.classes, None)
         probe_items = for_training(source, TrainOptions.validation_size).train
@@ -117,9 +127,17 @@ def make_plan(paths: list[str], given: EvaluateOptions) -> Plan:
         spec = replace(spec, classes=[renamed.get(i, old) for i, old in enumerate(spec.classes)])
     prompts = prompts_for(spec.classes, ORACLE_TEMPLATE) if options.prompt == "oracle" else []
 
+    trained_on = {item.source for item in probe_items}
+    trained_on = trained_on.union(*(seen_by(run, "sources") for run in adapters + lenders))
+    items = items_to_score(listing, options, trained_on, given.data is not None)
+    side = typical_side(items)
+    rows = _with_bases(named, options, side)
+
     test = Dataset.checked(items, options.skip_unreadable)
     degraded = f", degraded by {' '.join(options.degrade)}" if options.degrade else ""
     say(f"kept: {len(test):,} to test on{degraded}")
     probe_images = Dataset.checked(probe_items, options.skip_unreadable) if probe_items else None
+    probe_saw = set(probe_images.ids if probe_images else ())
+    probe_saw = probe_saw.union(*(seen_by(lender, "images") for lender in lenders))
     is_imagenet = side > SMALL_IMAGE and all(map(WORDNET_ID.fullmatch, listing.names))
-    return Plan(options, rows, spec, positions, test, probe_images, prompts, is_imagenet)
+    return Plan(options, rows, spec, positions, test, probe_images, probe_saw, prompts, is_imagenet)

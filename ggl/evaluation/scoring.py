@@ -22,7 +22,7 @@ from ggl.errors import UserError
 from ggl.policy import Policy
 
 EditFn = Callable[[Batch], Tensor]
-_BATCHES_A_CHUNK = 4
+_CHUNK_PIXELS = 2**19
 
 
 class Outcome(NamedTuple):
@@ -50,8 +50,13 @@ class Scorer:
     key: int  # everything besides the editor on which logits depend
     pads: bool = False  # compiled graphs want every batch to be the same size
 
+    @property
+    def chunk(self) -> int:
+        """Images a file. It ignores the batch size, so that lowering that keeps the progress."""
+        return max(8, _CHUNK_PIXELS // self.loader.size**2)
+
     def _chunks(self, key: int) -> list[tuple[range, Path]]:
-        spans = self.loader.spans(self.batch * _BATCHES_A_CHUNK)
+        spans = self.loader.spans(self.chunk)
         return [(s, self.folder / f"{digest(self.key, key, s.start, s.stop):x}") for s in spans]
 
     def _logits(self, edit: EditFn, indices: range) -> tuple[Tensor, float]:
@@ -94,7 +99,7 @@ class Scorer:
         for before, after, truth in zip(
             self._read(original.key, "logits"),
             self._read(edited.key, "logits"),
-            labels.split(self.batch * _BATCHES_A_CHUNK),
+            labels.split(self.chunk),
             strict=True,
         ):
             order = policy.combine(before, after).argsort(dim=1, descending=True, stable=True)

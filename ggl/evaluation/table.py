@@ -66,8 +66,9 @@ def _overlap(test: Dataset, seen: set[int]) -> int:
 def _score(plan: Plan, scorer: Scorer) -> tuple[dict[str, Outcome], dict[str, dict[str, Any]]]:
     original = scorer.run("original", 0, lambda: lambda batch: batch.images)
     outcomes = {"original": scorer.outcome(original, original, Policy("never"))}
-    fitted_on = set(plan.probe_images.ids if plan.probe_images else ())
-    notes: dict[str, dict[str, Any]] = {"original": {"overlap": _overlap(plan.test, fitted_on)}}
+    notes: dict[str, dict[str, Any]] = {
+        "original": {"overlap": _overlap(plan.test, plan.probe_saw)}
+    }
     for name, row in plan.rows.items():
         edited = scorer.run(name, _key(row), partial(_edit_fn, row, plan, scorer))
         note = {"edit": asdict(row.edit), "leaks_label": bool(plan.oracle_prompts)}

@@ -1,13 +1,11 @@
 """Which images an evaluation scores, and which of them a run has already seen."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from ggl.adapter import Adapter
 from ggl.console import say
 from ggl.data.corruptions import STANDARD
-from ggl.data.discover import discover
 from ggl.data.listing import Item, Listing
 from ggl.data.splits import for_testing, subset
 from ggl.errors import UserError
@@ -48,20 +46,17 @@ def _filtered(items: list[Item], options: EvaluateOptions) -> list[Item]:
     return items
 
 
-def find_test_items(
-    options: EvaluateOptions, adapters: Iterable[Adapter], data_was_given: bool
-) -> tuple[Listing, list[Item]]:
-    assert options.data
-    listing = discover(options.data, options.class_names, options.download)
-    say(f"data: {listing}")
+def items_to_score(
+    listing: Listing, options: EvaluateOptions, trained_on: set[int], data_was_given: bool
+) -> list[Item]:
+    """The images to score, less any whose source is in `trained_on`."""
     split, items = for_testing(listing)
     if split == "train" and not data_was_given:
         raise UserError(f"{options.data} holds only training images; give test images in --data")
     items = _filtered(items, options)
-    trained_on = set().union(*(seen_by(adapter, "sources") for adapter in adapters))
     unseen = [item for item in items if item.source not in trained_on]
     if not unseen:
-        raise UserError(f"the runs trained on every image of {options.data}; give other --data")
+        raise UserError(f"every image of {options.data} was trained on; give other --data")
     if len(unseen) < len(items):
         say(f"leaving out {len(items) - len(unseen):,} images whose sources were used in training")
     if options.limit:
@@ -70,4 +65,4 @@ def find_test_items(
         if options.limit > len(unseen):
             say(f"--limit {options.limit} is more than the {len(unseen):,} images there are")
         unseen = subset(unseen, options.limit)
-    return listing, unseen
+    return unseen

@@ -19,7 +19,7 @@ from ggl.data.dataset import Batch, Dataset, Loader, typical_side
 from ggl.data.degrade import CLEAN_SHARE, degrade
 from ggl.data.discover import discover
 from ggl.data.names import prompts_for
-from ggl.data.splits import for_training
+from ggl.data.splits import check_trainable, for_training
 from ggl.diffusion.noise import generator
 from ggl.digest import digest
 from ggl.editor import Editor, check_edit, default_prior, with_flags
@@ -126,6 +126,8 @@ def prepare(options: TrainOptions, folder: Path) -> Job:
     spec, positions = choose_classifier(name, listing.classes, options.template)
     if options.prompt == "oracle":
         prompts_for(spec.classes, ORACLE_TEMPLATE)
+    if spec.needs_fitting:
+        check_trainable(listing)
     split = for_training(listing, options.validation_size)
     files, size = default_prior(options, typical_side(split.train))
     rl = isinstance(options, RlOptions)
@@ -154,6 +156,8 @@ def prepare(options: TrainOptions, folder: Path) -> Job:
     classifier = load_classifier(spec, device, dtype)
     prior = files.load(device, dtype)
     say(f"prior: {edit.prior} at {edit.size} px; classifier: {spec.name}; {device}, {dtype}")
+    if prior.text:  # a missing tokenizer should stop us before the run's folder is claimed
+        prior.text([options.prompt or ""], device)
     source = generator("weights", options.seed)
     gaussian = rl and options.recipe == "paper"
     lora.attach(prior.unet, options.targets, options.rank, source, gaussian)

@@ -4,6 +4,7 @@ import json
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import IO
 
 import torch
@@ -105,7 +106,9 @@ class Loop:
 
     def run(self, update: Update) -> None:
         job, options, state = self.job, self.options, self.state
-        runs.write_config(job.folder, options)
+        prior, classifier = job.editor.edit.prior, options.classifier or job.spec.name
+        runs.write_config(job.folder, replace(options, prior=prior, classifier=classifier))
+        second_update = state.update + 2  # the first one is always slow
         if state.update:
             say(f"resuming {job.folder} after update {state.update}")
         was_compiled, state.compiled = state.compiled, False
@@ -126,7 +129,7 @@ class Loop:
                     self.log(log, {**figures, "skipped": state.skipped})
                     bar.set_postfix(dict(list(figures.items())[:2]), refresh=False)
                     bar.update(self.done() - bar.n)
-                    if state.update == 2 and not state.compiled:  # the first one is always slow
+                    if state.update == second_update and not state.compiled:
                         pace = max(self.done() - done_before, 1e-12) / spent
                         self.compile_if_it_pays((1 - self.done()) / pace)
                 if due := done_before == 1 or self.validation_is_due(done_before):
