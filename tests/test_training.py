@@ -52,17 +52,17 @@ def before_and_after(trainer, objective, *flags):
 
 def test_sft_lowers_its_loss_on_a_latent_prior(latent):
     before, after = before_and_after(
-        "sft", "loss", latent, "--batch 16 --updates 20 --lr 1e-2 --steps 3 --targets wide"
+        "sft", "loss", latent, "--batch 8 --updates 30 --lr 1e-2 --steps 5 --targets wide"
     )
-    assert after < before - 0.03
+    assert after < before - 0.15
 
 
 def test_ppo_raises_its_reward_on_a_latent_prior(latent, metrics):
-    flags = "--batch 64 --updates 11 --lr 2e-2 --steps 2 --strength 1"
+    flags = "--batch 32 --updates 21 --lr 3e-3 --steps 2 --strength 1 --targets wide"
     before, after = before_and_after("rl", "reward", latent, flags)
     assert after > before + 0.03
     assert Image.open("run/trajectory-00010.png").height > 0
-    assert len(metrics("run", "kl")) == len(metrics("run", "images_per_second")) == 11
+    assert len(metrics("run", "kl")) == len(metrics("run", "images_per_second")) == 21
 
 
 def test_restore_undoes_a_degradation_from_clean_targets_alone(ggl, small, metrics):

@@ -85,6 +85,9 @@ def stable_diffusion(folder):
         up_block_types=["UpDecoderBlock2D"] * 2,
         layers_per_block=2,
     )
+    # Latents as large as a trained VAE's, or the paper's noise would bury the image.
+    vae.quant_conv.weight.data[:4] *= 30
+    vae.post_quant_conv.weight.data /= 10
     shaken(unet).save_pretrained(folder / "unet")
     shaken(vae).save_pretrained(folder / "vae")
     edit_json(folder / "vae/config.json", drop=["scaling_factor"])
@@ -118,7 +121,8 @@ def clip(folder):
     from transformers import CLIPConfig, CLIPModel
 
     torch.manual_seed(0)
-    config = CLIPConfig(text_config=TEXT, vision_config=VISION, projection_dim=16)
+    spread = {"initializer_factor": 4.0}  # or every prompt would get nearly the same embedding
+    config = CLIPConfig(text_config=TEXT | spread, vision_config=VISION, projection_dim=16)
     shaken(CLIPModel(config)).save_pretrained(folder)
     tokenizer(folder)
     preprocessor(folder)
