@@ -34,15 +34,19 @@ def absolute_classifier(name: str) -> str:
 
 
 def same_model(first: object, second: object) -> bool:
-    """Whether the second name is a local copy of the first: a path with the same last part."""
+    """Whether the second name is a local copy of a hub model, or of a folder that has moved."""
 
     def identity(name: str) -> tuple[str, ...]:
         match = CLASSIFIER_NAME.fullmatch(name)
         return (match[1], Path(match[2]).name, match[3]) if match else (Path(name).name,)
 
-    match = CLASSIFIER_NAME.fullmatch(str(second))
-    is_local = Path(match[2] if match else str(second)).exists()
-    return first == second or (is_local and identity(str(first)) == identity(str(second)))
+    def is_local(name: str) -> bool:
+        match = CLASSIFIER_NAME.fullmatch(name)
+        return Path(match[2] if match else name).exists()
+
+    old, new = str(first), str(second)
+    # Two folders that both exist may be different models, whatever they are called.
+    return old == new or (is_local(new) and not is_local(old) and identity(old) == identity(new))
 
 
 def model_folder(name: str, patterns: list[str]) -> Path:

@@ -106,11 +106,16 @@ def test_a_run_is_never_overwritten_or_changed_in_passing(ggl, refused, small, c
     assert before == {path: path.read_bytes() for path in Path("run").glob("[!.]*")}
 
 
-def test_a_run_follows_its_models_to_another_place(ggl, small, ddpm, vit):
-    ggl("train-sft", small, "--updates 1 --out run")
-    prior, backbone = (shutil.copytree(model, Path("moved", model.name)) for model in (ddpm, vit))
-    ggl(f"train-sft --out run --resume --updates 2 --prior {prior} --classifier probe:{backbone}")
-    assert read_adapter("run/last.safetensors").edit.prior == str(prior.resolve())
+def test_a_run_follows_its_models_to_another_place(ggl, refused, small, ddpm, vit):
+    for place in ("old", "new"):
+        shutil.copytree(ddpm, f"{place}/prior")
+        shutil.copytree(vit, f"{place}/vit")
+    models = "--prior {0}/prior --classifier probe:{0}/vit".format
+    ggl("train-sft", small, models("old"), "--updates 1 --out run")
+    assert "was started with" in refused("train-sft --out run --resume", models("new"))
+    shutil.rmtree("old")
+    ggl("train-sft --out run --resume --updates 2", models("new"))
+    assert read_adapter("run/last.safetensors").edit.prior == str(Path("new/prior").resolve())
 
 
 def test_a_newer_format_is_refused(ggl, refused, small, monkeypatch):
