@@ -13,7 +13,12 @@ COMMANDS = {
     "train-sft": "train glasses by backpropagation through the classifier",
     "train-rl": "train glasses by PPO, without the classifier's gradients",
     "evaluate": "measure what glasses do to the classifier's accuracy",
+    "edit": "write images as glasses edit them",
+    "predict": "classify images, with and without glasses",
     "export": "write a run's LoRA in the format of diffusers",
+    "sample": "generate, inpaint or make illusions with a prior",
+    "train-prior": "train a small diffusion model from scratch",
+    "probe-bias": "measure the shares of attributes among a prior's images",
 }
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
 _KEPT = "saved work is kept"
@@ -47,7 +52,7 @@ def main(arguments: list[str] | None = None) -> int:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if command in ("-h", "--help"):
         print("usage: ggl COMMAND [--help]\n")
-        print("\n".join(f"  {name:10} {purpose}" for name, purpose in COMMANDS.items()))
+        print("\n".join(f"  {name:12} {purpose}" for name, purpose in COMMANDS.items()))
         return 0
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not crash a narrow terminal
         sys.stdout.reconfigure(errors="backslashreplace")
