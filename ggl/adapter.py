@@ -19,7 +19,7 @@ from ggl.hub import CLASSIFIER_NAME, absolute_classifier
 from ggl.nets.weights import check_tensors
 from ggl.policy import Policy
 from ggl.prior import PriorFiles
-from ggl.settings import ASSETS, STABLE_DIFFUSION, Edit, default_edit
+from ggl.settings import ASSETS, FUNCTION_NAME, STABLE_DIFFUSION, Edit, default_edit
 from ggl.tone import Tone
 
 
@@ -53,15 +53,18 @@ class Adapter:
             self, edit=replace(edit, size=edit.size or PriorFiles(edit.prior).native_size)
         )
 
+    def tone_module(self) -> Tone | None:
+        if not self.tone:
+            return None
+        tone = Tone(torch.Generator()).requires_grad_(False)
+        check_tensors(tone.state_dict(), self.tone, "the adapter's tone")
+        tone.load_state_dict(self.tone)
+        return tone
+
     def editor(self, device: torch.device, dtype: torch.dtype) -> Editor:
         """An editor with the LoRA merged into the prior, so that it costs nothing to run."""
-        tone = None
-        if self.tone:
-            tone = Tone(torch.Generator()).requires_grad_(False)
-            check_tensors(tone.state_dict(), self.tone, "the adapter's tone")
-            tone.load_state_dict(self.tone)
-            tone.to(device)
-        return Editor(PriorFiles(self.edit.prior).load(device, dtype, self.lora), self.edit, tone)
+        prior, tone = PriorFiles(self.edit.prior).load(device, dtype, self.lora), self.tone_module()
+        return Editor(prior, self.edit, tone.to(device) if tone else None)
 
 
 def shipped_glasses() -> dict[str, Path]:
@@ -103,7 +106,7 @@ def read_adapter(run: str | Path) -> Adapter:
         groups.get("lora", {}),
         groups.get("tone", {}),
         Policy(**header["policy"]),
-        ClassifierSpec(spec["name"], classes, spec["template"], groups.get("probe", {})),
+        ClassifierSpec(spec["name"], classes, spec["template"], groups.get("probe", {}), True),
         groups.get("seen", {}),
         header["training"],
     )
@@ -119,10 +122,12 @@ def choose_classifier(
     elif isinstance(choice, str) and (Path(choice).exists() or choice in shipped_glasses()):
         with suppress(UserError):
             spec = read_adapter(choice).classifier
+    elif isinstance(choice, str) and FUNCTION_NAME.fullmatch(choice):
+        spec = ClassifierSpec(choice, classes)
     if spec is None:
         raise UserError(
             f"--classifier {choice} is not a run, and names no kind; "
-            "put clip:, open_clip:, timm:, hf: or probe: before the model"
+            "put clip:, open_clip:, timm:, hf: or probe: before the model, or give module:function"
         )
     if spec.has_own_head:  # it knows its classes, whichever of them the run met
         spec = replace(spec, classes=classes)

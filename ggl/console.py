@@ -5,10 +5,13 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ggl.distributed import is_main
+
 
 def say(message: str) -> None:
-    tqdm.write(message, file=sys.stdout)
-    sys.stdout.flush()
+    if is_main():
+        tqdm.write(message, file=sys.stdout)
+        sys.stdout.flush()
 
 
 def progress(description: str, total: float, **options: Any) -> tqdm:
@@ -19,6 +22,7 @@ def progress(description: str, total: float, **options: Any) -> tqdm:
         total=total,
         file=sys.stdout,
         leave=False,
+        disable=not is_main(),
         delay=1 if live else 20,
         mininterval=0.2 if live else 20,
         maxinterval=60,

@@ -20,12 +20,23 @@ from ggl.settings import CIFAR_PRIOR, SMALL_IMAGE, STABLE_DIFFUSION, Edit, Optio
 from ggl.tone import Tone
 
 _LARGEST_PIXEL_SIZE = 128  # attention over more pixels than this is too slow for a default
+_LARGEST_FOR_A_BLACK_BOX = 512  # we can't know what size it wants
 
 
 class Start(NamedTuple):
     images: Tensor  # after the tone, at the input's size
     x0: Tensor  # the same, in the prior's space
     x: Tensor  # the sampler's first state
+
+
+class Oracle(NamedTuple):
+    """A prompt for each image, with a guidance scale in place of the edit's own."""
+
+    prompts: list[str]
+    guidance: float
+
+
+Prompts = Oracle | list[str] | None
 
 
 def resized(images: Tensor, size: Sequence[int]) -> Tensor:
@@ -62,12 +73,14 @@ class Editor:
             return checkpoint(self.unet, x, t, context, use_reentrant=False)
         return self.unet(x, t, context)
 
-    def eps_fn(self, count: int, prompts: Sequence[str] | None = None) -> EpsFn:
-        text, device = self.prior.text, self.prior.device
+    def eps_fn(self, count: int, prompts: Prompts = None) -> EpsFn:
+        text, device, guidance = self.prior.text, self.prior.device, self.edit.guidance
+        if isinstance(prompts, Oracle):
+            prompts, guidance = prompts
         prompts = prompts or [self.edit.prompt] * count
         empty = text([""] * count, device) if text else None
         given = text(prompts, device) if text and any(prompts) else None
-        return guided(self._network, given, empty, self.edit.guidance)
+        return guided(self._network, given, empty, guidance)
 
     def start(self, images: Tensor, noise: Noise) -> Start:
         images = self.tone(images) if self.tone else images
@@ -79,10 +92,10 @@ class Editor:
         return Start(images, x0, noised.mean if self.restores else noised.sample(noise(x0)))
 
     def steps(
-        self, x: Tensor, noise: Noise, prompts: Sequence[str] | None = None, min_std: float = 0.0
+        self, x: Tensor, noise: Noise, prompts: Prompts = None, min_std: float = 0.0, first: int = 0
     ) -> Iterator[Step]:
-        eps_fn = self.eps_fn(len(x), prompts)
-        return sample(eps_fn, self.prior.schedule, x, self.times, self.edit.eta, noise, min_std)
+        eps_fn, times = self.eps_fn(len(x), prompts), self.times[first:]
+        return sample(eps_fn, self.prior.schedule, x, times, self.edit.eta, noise, min_std)
 
     def finish(self, start: Start, x: Tensor) -> Tensor:
         size = start.images.shape[2:]
@@ -96,7 +109,7 @@ class Editor:
         self,
         images: Tensor,
         noise: Noise,
-        prompts: Sequence[str] | None = None,
+        prompts: Prompts = None,
         last_steps: int | None = None,
     ) -> Tensor:
         """Edit images in [0, 1]. Gradients, if they are on, pass through the `last_steps`."""
@@ -116,6 +129,11 @@ def default_prior(options: Options, side: int) -> tuple[PriorFiles, int]:
     files = PriorFiles(options.prior or (CIFAR_PRIOR if side <= SMALL_IMAGE else STABLE_DIFFUSION))
     fitted = min(side, _LARGEST_PIXEL_SIZE) // files.size_multiple * files.size_multiple
     return files, files.native_size if files.vae else max(files.native_size, fitted)
+
+
+def load_size(edit: Edit, image_side: int, classifier_size: int | None) -> int:
+    """The side at which images are loaded: enough for the prior and for the classifier."""
+    return max(edit.size, min(image_side, classifier_size or _LARGEST_FOR_A_BLACK_BOX))
 
 
 def with_flags(edit: Edit, options: Options) -> Edit:

@@ -5,12 +5,14 @@ import math
 import os
 import platform
 import shutil
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
+from ggl import distributed
 from ggl.errors import UserError
 
 # Compiling takes minutes and saves a fraction of each step, so short jobs never get it back.
@@ -20,8 +22,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:
     if name == "auto":
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        name = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     try:
+        if str(name) == "cuda" and distributed.world_size() > 1:
+            torch.cuda.set_device(distributed.local_rank())
         return torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise UserError(f"device {name} is not available; try --device auto or cpu") from error
@@ -70,6 +74,19 @@ def should_compile(choice: str, device: torch.device, job_seconds: float) -> boo
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """One graph for each shape. A graph break is an error, so that none goes unnoticed."""
     return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def peak_memory(device: torch.device) -> int:
+    """In bytes, since the process began."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
 
 
 def keep_freed_memory() -> None:

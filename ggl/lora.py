@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +27,7 @@ class LoRA(nn.Module):
         self.base = base
         self.scale = alpha / rank
         self.enabled = True
+        self.copies: list[Tensor] = []  # see per_image
         device = base.weight.device
         self.down = nn.Parameter(torch.zeros(rank, inputs, *kernel, device=device))
         self.up = nn.Parameter(torch.zeros(outputs, rank, *[1] * len(kernel), device=device))
@@ -34,10 +36,16 @@ class LoRA(nn.Module):
         y = self.base(x)
         if not self.enabled:
             return y
-        down, up = self.down.to(x.dtype), (self.scale * self.up).to(x.dtype)
+        if not self.copies:
+            return y + self._low_rank(x, self.down, self.up)
+        branches = x.unflatten(0, (-1, len(self.copies[0])))  # guidance doubles the batch
+        return y + torch.vmap(self._low_rank, (1, 0, 0), 1)(branches, *self.copies).flatten(0, 1)
+
+    def _low_rank(self, x: Tensor, down: Tensor, up: Tensor) -> Tensor:
+        down, up = down.to(x.dtype), (self.scale * up).to(x.dtype)
         if isinstance(self.base, nn.Linear):
-            return y + F.linear(F.linear(x, down), up)
-        return y + F.conv2d(F.conv2d(x, down, None, self.base.stride, self.base.padding), up)
+            return F.linear(F.linear(x, down), up)
+        return F.conv2d(F.conv2d(x, down, None, self.base.stride, self.base.padding), up)
 
     def delta(self) -> Tensor:
         return self.scale * (self.up.flatten(1) @ self.down.flatten(1)).view(self.base.weight.shape)
@@ -114,6 +122,21 @@ def merge(network: nn.Module) -> None:
     for name, layer in layers(network).items():
         layer.base.weight = nn.Parameter(layer.base.weight.float() + layer.delta(), False)
         network.set_submodule(name, layer.base)
+
+
+@contextmanager
+def per_image(network: nn.Module, count: int) -> Iterator[dict[Tensor, Tensor]]:
+    """Each factor's `count` copies, one an image, so that each image leaves its own gradient."""
+    adapted, copies = layers(network).values(), {}
+    for layer in adapted:
+        for factor in (layer.down, layer.up):
+            copies[factor] = factor.detach().expand(count, *factor.shape).clone().requires_grad_()
+        layer.copies = [copies[layer.down], copies[layer.up]]
+    try:
+        yield cast(dict[Tensor, Tensor], copies)
+    finally:
+        for layer in adapted:
+            layer.copies = []
 
 
 @contextmanager

@@ -6,7 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ggl.black_box import reward_function
 from ggl.errors import UserError
+from ggl.settings import REWARDS
 
 LIMIT = 10.0
 LPIPS_SCALE = 6.0  # the paper's, to bring LPIPS to the size of a logit change
@@ -36,7 +38,7 @@ def load_lpips(device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
 
 
 class Reward:
-    """The rise in the true class's score, less a penalty for drifting from the input."""
+    """The rise in the true class's score, or the user's own, less a penalty for drifting."""
 
     def __init__(
         self,
@@ -46,14 +48,26 @@ class Reward:
         device: torch.device,
     ) -> None:
         self.kind, self.classifier, self.lpips_weight = kind, classifier, lpips_weight
+        self.function = None if kind in REWARDS else reward_function(kind)
         self.lpips = load_lpips(device) if lpips_weight else None
+
+    def queries_needed(self, images: int, group: int) -> int:
+        """The classifier sees each original once; a user's function gets it with the edit."""
+        return images * (group + (self.function is None))
 
     @torch.no_grad()
     def __call__(self, edited: Tensor, originals: Tensor, labels: Tensor) -> Tensor:
-        after = class_score(self.kind, self.classifier(edited), labels)
-        reward = after - class_score(self.kind, self.classifier(originals), labels)
+        """`edited` may hold several edits of each original, one whole batch after another."""
+        group = len(edited) // len(originals)
+        if self.function is None:
+            before = class_score(self.kind, self.classifier(originals), labels).repeat(group)
+        originals, labels = originals.repeat(group, 1, 1, 1), labels.repeat(group)
+        if self.function is None:
+            reward = class_score(self.kind, self.classifier(edited), labels) - before
+        else:
+            reward = self.function(edited, originals, labels)
         if self.lpips:
             reward = reward - self.lpips_weight * LPIPS_SCALE * self.lpips(edited, originals)
         if not reward.isfinite().all():
             raise UserError("a reward is not a number; lower --lr or try --precision fp32")
-        return reward.clamp(-LIMIT, LIMIT)
+        return reward if self.function else reward.clamp(-LIMIT, LIMIT)

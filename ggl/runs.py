@@ -8,27 +8,33 @@ from typing import Any, TypeVar
 from ggl.errors import UserError
 from ggl.files import write_json
 from ggl.hub import read_json, same_model
-from ggl.settings import TrainOptions
+from ggl.settings import LoopOptions
 
-FORMAT = 1
+FORMAT = 2
 CONFIG = "config.json"
 METRICS = "metrics.jsonl"
 CHECKPOINT = "checkpoint.safetensors"
 BEST = "adapter.safetensors"
 LAST = "last.safetensors"
+INIT = "init.safetensors"
+SHEET = "before-after.png"
+CURVES = "curves.png"
 ROOT = Path("runs")
 LENGTHS = ("minutes", "epochs", "updates")
 # A resumed run may move to another machine, find its data elsewhere, or go on for longer.
 _MAY_CHANGE = {"out", "resume", "data", "class_names", "download", "skip_unreadable", *LENGTHS}
 _MAY_CHANGE |= {"device", "precision", "compile", "micro_batch", "recompute", "checkpoint_minutes"}
+_MAY_CHANGE |= {"tensorboard", "dry_run", "queries"}
+# What format 1 did where it had no setting.
+_FORMAT_1 = {"rl": {"group": 1, "tone": False, "pixel_weight": 0.0}}
 
-T = TypeVar("T", bound=TrainOptions)
+T = TypeVar("T", bound=LoopOptions)
 
 
 def check_format(header: dict[str, Any], path: Path) -> None:
-    if header.get("format") != FORMAT:
+    if header.get("format") not in range(1, FORMAT + 1):
         raise UserError(
-            f"{path} has format {header.get('format')}, and this ggl reads {FORMAT}; upgrade ggl"
+            f"{path} has format {header.get('format')}, too new for this ggl; upgrade ggl"
         )
 
 
@@ -55,7 +61,7 @@ def check_free(folder: Path, resume: bool) -> None:
         raise UserError(f"{folder} holds other files; give --out a new or empty folder")
 
 
-def write_config(folder: Path, options: TrainOptions) -> None:
+def write_config(folder: Path, options: LoopOptions) -> None:
     config = {"format": FORMAT, "trainer": options.trainer, "options": asdict(options)}
     write_json(folder / CONFIG, config)
 
@@ -66,16 +72,19 @@ def saved_options(folder: Path, defaults: T) -> T:
     if config["trainer"] != defaults.trainer:
         raise UserError(f"{folder} is a run of train-{config['trainer']}; resume it with that")
     saved = config["options"]
+    if config["format"] == 1:
+        saved |= _FORMAT_1.get(defaults.trainer, {})
     saved |= {name: Path(saved[name]) for name in ("data", "class_names") if saved[name]}
-    saved |= {"degrade": tuple(saved["degrade"]), "out": folder, "download": False}
+    saved |= {name: tuple(value) for name, value in saved.items() if isinstance(value, list)}
+    saved |= {"out": folder, "download": False}
     return replace(defaults, **saved)
 
 
-def check_same_settings(folder: Path, options: TrainOptions) -> None:
-    saved, given = asdict(saved_options(folder, options)), asdict(options)
+def check_same_settings(folder: Path, options: LoopOptions) -> None:
+    saved, given = asdict(saved_options(folder, type(options)())), asdict(options)
 
     def shown(value: object) -> str:
-        return (" ".join(value) or "unset") if isinstance(value, tuple) else str(value)
+        return (" ".join(map(str, value)) or "unset") if isinstance(value, tuple) else str(value)
 
     differences = [
         f"--{name.replace('_', '-')} {shown(saved[name])} (now {shown(given[name])})"

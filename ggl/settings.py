@@ -1,12 +1,14 @@
 """What the commands can be told, and the recipes. Imports nothing heavy, so --help is quick."""
 
 import math
+import re
 from dataclasses import dataclass, fields
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from ggl.errors import UserError
-from ggl.hub import CLASSIFIER_NAME, check_model_name
+from ggl.hub import CLASSIFIER_NAME, absolute_classifier, absolute_name, check_model_name
 
 STABLE_DIFFUSION = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 CIFAR_PRIOR = "google/ddpm-cifar10-32"
@@ -32,9 +34,23 @@ Kind = Literal[
     "overlay",
 ]
 Recipe = Literal["restore", "paper"]
+REWARDS = ("log-prob", "logit", "margin", "probability")
+FUNCTION_NAME = re.compile(r"([\w.]+|.+\.py):\w+")
+
+# The headings of --help. A flag in none of them stands under the command's own.
+GROUPS = {
+    "data": ("data", "class_names", "download", "skip_unreadable", "degrade", "augment"),
+    "models": ("classifier", "template", "prior", "init"),
+    "run": ("out", "resume", "dry_run", "minutes", "epochs", "updates", "seed", "tensorboard"),
+    "edit": ("recipe", "size", "steps", "strength", "eta", "prompt", "guidance", "anneal"),
+    "optimiser": ("batch", "lr", "weight_decay", "max_grad_norm", "rank", "targets", "tone"),
+    "validation": ("validation_size", "validations", "policy", "checkpoint_minutes"),
+    "hardware": ("device", "precision", "compile", "micro_batch", "recompute"),
+}
 
 _ABOVE_ZERO = {"minutes", "epochs", "updates", "size", "steps", "rank", "lr", "batch", "limit"}
 _ABOVE_ZERO |= {"micro_batch", "validation_size", "validations", "last_steps", "ppo_epochs", "clip"}
+_ABOVE_ZERO |= {"group", "queries"}
 
 
 @dataclass(frozen=True)
@@ -52,7 +68,7 @@ class Edit:
 
 
 @dataclass(frozen=True)
-class Options:
+class CommonOptions:
     data: Path | None = None
     """A folder, .csv or .npz file of labelled images."""
     class_names: Path | None = None
@@ -61,26 +77,6 @@ class Options:
     """Fetch CIFAR-10 or MNIST into --data, a folder named cifar10 or mnist."""
     skip_unreadable: bool = False
     """Leave out broken images, and count them."""
-    degrade: tuple[Kind, ...] = ()
-    """Degrade the images on the fly."""
-    classifier: str | None = None
-    """clip:ID, open_clip:ID, timm:ID, hf:ID, probe:ID[@PIXELS], or a run, to borrow its own."""
-    template: str | None = None
-    """CLIP's class prompt; by default 'An image of {name}'."""
-    prior: str | None = None
-    """A hub name, a diffusers folder or an SD 1.x .safetensors file."""
-    size: int | None = None
-    """Pixels a side at which the prior works."""
-    steps: int | None = None
-    """restore: network passes. paper: sampler steps over the whole schedule."""
-    strength: float | None = None
-    """How far up the noise schedule the edit starts, from 0 to 1."""
-    eta: float | None = None
-    """The sampler's randomness, from 0 to 1."""
-    prompt: str | None = None
-    """Text for the prior. 'oracle' names the true class, and so leaks the label."""
-    guidance: float | None = None
-    """0 ignores the prompt, 1 follows it, and more exaggerates it."""
     seed: int = 0
     micro_batch: int | None = None
     """Images a pass. Lower it to save memory; it doesn't change the result."""
@@ -102,6 +98,35 @@ class Options:
                     raise UserError(f"{flag} {value} is impossible; give a number from 0 to 1")
         if self.data and not self.download and not self.data.exists():
             raise UserError(f"--data {self.data} does not exist; check the path")
+
+
+@dataclass(frozen=True)
+class Options(CommonOptions):
+    """For the commands that put glasses before a classifier."""
+
+    degrade: tuple[Kind, ...] = ()
+    """Degrade the images on the fly."""
+    classifier: str | None = None
+    """clip:ID, open_clip:ID, timm:ID, hf:ID, probe:ID[@PIXELS], module:function, or a run's."""
+    template: str | None = None
+    """CLIP's class prompt; by default 'An image of {name}'."""
+    prior: str | None = None
+    """A hub name, a diffusers folder or an SD 1.x .safetensors file."""
+    size: int | None = None
+    """Pixels a side at which the prior works."""
+    steps: int | None = None
+    """restore: network passes. paper: sampler steps over the whole schedule."""
+    strength: float | None = None
+    """How far up the noise schedule the edit starts, from 0 to 1."""
+    eta: float | None = None
+    """The sampler's randomness, from 0 to 1."""
+    prompt: str | None = None
+    """Text for the prior. 'oracle' names the true class, and so leaks the label."""
+    guidance: float | None = None
+    """0 ignores the prompt, 1 follows it, and more exaggerates it."""
+
+    def check(self) -> None:
+        super().check()
         check_model_name(self.prior or "")
         if named := CLASSIFIER_NAME.fullmatch(self.classifier or ""):
             check_model_name(named[2])
@@ -110,15 +135,19 @@ class Options:
 
 
 @dataclass(frozen=True)
-class TrainOptions(Options):
+class LoopOptions(CommonOptions):
+    """For every trainer."""
+
     trainer: ClassVar[str]
 
-    recipe: Recipe = "restore"
-    """Sets the other defaults; see them with --recipe NAME --help."""
     out: Path | None = None
     """The run folder; by default a new one under runs/."""
     resume: bool = False
     """Continue the run in --out, with its own settings."""
+    dry_run: bool = False
+    """Check the data, time a few updates, and save nothing."""
+    tensorboard: bool = False
+    """Log to TensorBoard too."""
     minutes: float | None = None
     """Train for this long."""
     epochs: float | None = None
@@ -131,13 +160,6 @@ class TrainOptions(Options):
     weight_decay: float = 0.0
     max_grad_norm: float = 1.0
     """0 turns clipping off."""
-    rank: int = 16
-    targets: Literal["attention", "wide"] = "wide"
-    """The layers that get a LoRA. wide adds convolutions."""
-    augment: bool = False
-    """Flip and jitter training images."""
-    policy: Literal["auto", "never", "always", "fuse", "gate"] = "auto"
-    """When to trust the edit. auto chooses on validation data."""
     validation_size: int = 512
     """The most images to validate on."""
     validations: int = 4
@@ -145,12 +167,63 @@ class TrainOptions(Options):
     checkpoint_minutes: float = 2.0
     """The time between checkpoints."""
 
+    @property
+    def lr_decays(self) -> bool:
+        """Whether the rate warms up and then falls to zero, or stays level."""
+        return True
+
+    def usual_length(self, on_sample: bool) -> dict[str, Any]:
+        return {"epochs": 5.0}
+
+    def absolute_paths(self) -> dict[str, Any]:
+        paths = {"data": self.data, "class_names": self.class_names}
+        return {name: path.resolve() for name, path in paths.items() if path}
+
     def check(self) -> None:
         super().check()
         if sum(length is not None for length in (self.minutes, self.epochs, self.updates)) > 1:
             raise UserError("--minutes, --epochs and --updates each set the length; give one")
+        if self.tensorboard and not find_spec("tensorboard"):
+            raise UserError("--tensorboard needs its package; run pip install tensorboard")
+
+
+@dataclass(frozen=True)
+class TrainOptions(LoopOptions, Options):
+    recipe: Recipe = "restore"
+    """Sets the other defaults; see them with --recipe NAME --help."""
+    init: str | None = None
+    """Start from these glasses, with their rank, targets, prior and classifier."""
+    rank: int = 16
+    targets: Literal["attention", "wide"] = "wide"
+    """The layers that get a LoRA. wide adds convolutions."""
+    tone: bool = True
+    """Learn a gain and offset for each image, applied before the network."""
+    pixel_weight: float = 5.0
+    """The weight of the distance to the clean image. Needs --degrade."""
+    augment: bool = False
+    """Flip and jitter training images."""
+    anneal: bool = False
+    """With --prompt oracle, fade its guidance to zero during training."""
+    policy: Literal["auto", "never", "always", "fuse", "gate"] = "auto"
+    """When to trust the edit. auto chooses on validation data."""
+
+    @property
+    def lr_decays(self) -> bool:
+        return self.recipe == "restore"
+
+    def absolute_paths(self) -> dict[str, Any]:
+        return super().absolute_paths() | {
+            "prior": self.prior and absolute_name(self.prior),
+            "init": self.init and absolute_name(self.init),
+            "classifier": self.classifier and absolute_classifier(self.classifier),
+        }
+
+    def check(self) -> None:
+        super().check()
         if self.strength == 0:
             raise UserError("--strength 0 edits nothing, so nothing can be trained; raise it")
+        if self.anneal and self.prompt != "oracle":
+            raise UserError("--anneal fades the oracle prompt; add --prompt oracle")
 
 
 @dataclass(frozen=True)
@@ -161,16 +234,17 @@ class SftOptions(TrainOptions):
 
     label_weight: float = 0.1
     """The weight of the classifier's cross-entropy."""
-    pixel_weight: float = 5.0
-    """The weight of the distance to the clean image. Needs --degrade."""
     feature_weight: float = 4.0
-    """The same, in the classifier's features."""
-    tone: bool = True
-    """Learn a gain and offset for each image, applied before the network."""
+    """The weight of the distance to the clean image's features. Needs --degrade."""
     last_steps: int | None = None
     """Backpropagate through only this many of the last steps."""
     recompute: Literal["auto", "on", "off"] = "auto"
     """Activation checkpointing: keep one step's activations at a time."""
+
+    def usual_length(self, on_sample: bool) -> dict[str, Any]:
+        return (
+            {"minutes": 3.0} if on_sample else {"epochs": 30.0 if self.recipe == "paper" else 5.0}
+        )
 
     def check(self) -> None:
         super().check()
@@ -184,19 +258,46 @@ class RlOptions(TrainOptions):
 
     trainer: ClassVar[str] = "rl"
 
-    batch: int = 64
-    """Rollouts a round."""
-    lr: float = 2e-4
-    reward: Literal["log-prob", "logit", "margin", "probability"] = "log-prob"
-    """What the edit should raise, for the true class."""
+    batch: int = 8
+    """Images a round."""
+    reward: str = "log-prob"
+    """What should rise: log-prob, logit, margin, probability, or your module:function."""
+    queries: int | None = None
+    """Stop before the classifier and the reward have seen more images than this."""
+    group: int = 8
+    """Rollouts an image, in opposite pairs. 1 is the paper's way, with no tone or pixel loss."""
+    exploration: float = 0.1
+    """How far a rollout strays, as a share of the image's contrast; under --group 1, in pixels."""
     lpips_weight: float = 0.0
     """The penalty on perceptual drift."""
-    exploration: float = 0.1
-    """The least standard deviation of a step, while training."""
+    kl_weight: float = 0.0
+    """The pull towards the untuned prior's edit. Needs a group."""
     clip: float = 1e-4
     """PPO's clip range."""
     ppo_epochs: int = 1
     """Updates a round."""
+
+    def usual_length(self, on_sample: bool) -> dict[str, Any]:
+        if self.queries:
+            return {}
+        if on_sample:
+            return {"minutes": 3.0}
+        return {"updates": 500} if self.recipe == "paper" else {"epochs": 5.0}
+
+    def check(self) -> None:
+        super().check()
+        if self.reward not in REWARDS and not FUNCTION_NAME.fullmatch(self.reward):
+            raise UserError(
+                f"no --reward {self.reward}; use {', '.join(REWARDS)} or module:function"
+            )
+        if self.group == 1 and self.batch < 2:
+            raise UserError("PPO compares rollouts with each other; use --batch 2 or more")
+        if self.group == 1 and self.kl_weight:
+            raise UserError("--kl-weight needs a group of rollouts; use --group 2 or more")
+        if self.group > 1 and self.group % 2:
+            raise UserError(f"--group {self.group} can't be split into pairs; use an even number")
+        if self.group > 1 and not self.exploration:
+            raise UserError("a group's rollouts would all be the same; raise --exploration")
 
 
 @dataclass(frozen=True)
@@ -218,13 +319,13 @@ class EvaluateOptions(Options):
 
 
 _PAPER = {"lr": 1e-4, "rank": 4, "targets": "attention", "augment": True, "policy": "always"}
-_PAPER |= {"recipe": "paper", "validation_size": 128}
+_PAPER |= {"recipe": "paper", "validation_size": 128, "tone": False, "pixel_weight": 0.0}
 RECIPES: dict[tuple[str, str], dict[str, Any]] = {  # restore is the defaults above
     ("sft", "paper"): _PAPER
-    | {"weight_decay": 0.01, "max_grad_norm": 0.0, "tone": False}
-    | {"label_weight": 1.0, "pixel_weight": 0.0, "feature_weight": 0.0},
+    | {"weight_decay": 0.01, "max_grad_norm": 0.0}
+    | {"label_weight": 1.0, "feature_weight": 0.0},
     ("rl", "paper"): _PAPER
-    | {"weight_decay": 1e-4, "batch": 256, "reward": "logit", "exploration": 0.0},
+    | {"weight_decay": 1e-4, "batch": 256, "reward": "logit", "exploration": 0.0, "group": 1},
 }
 
 

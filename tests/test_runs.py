@@ -150,7 +150,7 @@ def test_a_newer_format_is_refused(ggl, refused, small, monkeypatch):
         ("train-sft", "--colour", "--colour"),
         ("train-rl", "--recipe paper --eta 0", "random step"),
         ("train-rl", "--recipe paper --strength 0.02", "random step"),
-        ("train-rl", "--batch 1", "--batch 2"),
+        ("train-rl", "--group 1 --batch 1", "--batch 2"),
     ],
 )
 def test_mistakes_are_found_before_weights_load(refused, small, command, flags, cause, monkeypatch):

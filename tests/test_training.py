@@ -15,9 +15,8 @@ from ggl import hardware
 from ggl.adapter import read_adapter
 from ggl.conditioning import TextConditioning
 from ggl.settings import RlOptions, SftOptions
-from ggl.training import backprop, loop, ppo
+from ggl.training import backprop, loop, ppo, validation
 from ggl.training.launch import open_job, read_options
-from ggl.training.validation import Validation
 
 TRAINERS = {"sft": (SftOptions, backprop.backprop), "rl": (RlOptions, ppo.ppo)}
 
@@ -104,9 +103,12 @@ def test_the_clip_stops_only_gains_past_the_trust_region():
 
 
 def test_advantages_are_standardised_and_limited():
-    assert ppo.advantages_of(torch.tensor([1.0, 3, 5])).tolist() == pytest.approx([-1, 0, 1])
-    assert ppo.advantages_of(torch.eye(100)[0]).max() == 5
-    assert not ppo.advantages_of(torch.ones(4)).any()
+    def advantages(rewards):
+        return ppo.advantages_of(rewards, rewards)
+
+    assert advantages(torch.tensor([1.0, 3, 5])).tolist() == pytest.approx([-1, 0, 1])
+    assert advantages(torch.eye(100)[0]).max() == 5
+    assert not advantages(torch.ones(4)).any()
 
 
 def test_a_last_step_without_noise_stays_out_of_the_loss(small):
@@ -121,14 +123,16 @@ def test_a_low_strength_still_takes_a_step(latent):
 @pytest.mark.parametrize("trainer", TRAINERS)
 def test_oracle_prompts_reach_training_and_never_validation(ggl, latent, trainer, monkeypatch):
     seen, phase = {"train": set(), "validate": set()}, ["train"]
-    embed, validate = TextConditioning.__call__, loop.validate
+    embed, validate = TextConditioning.__call__, validation.validate
 
     def spy(self, prompts, device):
         seen[phase[0]].update(prompts)
         return embed(self, prompts, device)
 
     monkeypatch.setattr(TextConditioning, "__call__", spy)
-    monkeypatch.setattr(loop, "validate", lambda job: phase.insert(0, "validate") or validate(job))
+    monkeypatch.setattr(
+        validation, "validate", lambda job: phase.insert(0, "validate") or validate(job)
+    )
     ggl(f"train-{trainer}", latent, "--prompt oracle --steps 5 --batch 16 --updates 1 --out run")
     ggl("evaluate run")
     assert "A clear photo of BatFish" in seen["train"]
@@ -163,13 +167,13 @@ def test_nan_steps_in_a_row_stop_the_run_at_a_good_checkpoint(refused, small, mo
 
 
 def test_the_best_adapter_is_kept_beside_the_last(ggl, small, metrics, monkeypatch):
-    validate, accuracies = loop.validate, iter([50.0, 70.0, 60.0])
+    validate, accuracies = validation.validate, iter([50.0, 70.0, 60.0])
 
     def scripted(job):
         figures, policy = validate(job)
-        return Validation(figures | {"accuracy": next(accuracies)}, policy)
+        return figures | {"accuracy": next(accuracies)}, policy
 
-    monkeypatch.setattr(loop, "validate", scripted)
+    monkeypatch.setattr(validation, "validate", scripted)
     ggl("train-sft", small, "--updates 6 --validations 3 --out run")
     assert read_adapter("run").training["updates"] == 4
     assert read_adapter("run/last.safetensors").training["updates"] == 6
@@ -205,8 +209,7 @@ def test_compiled_steps_have_no_break_and_no_recompile(ggl, latent, command, mon
         flags,
         "--compile on",
     )
-    # The UNet, the decoder and the classifier; PPO has the UNet with and without gradients.
-    assert len(graphs) == 3 + (command == "train-rl")
+    assert len(graphs) == 3  # the UNet, the decoder and the classifier
 
 
 def test_compiling_is_automatic_only_for_long_jobs():

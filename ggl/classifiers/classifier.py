@@ -1,10 +1,12 @@
 """One classifier for the loss, the reward and the evaluation, so that all three resize alike."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from ggl import hardware
+from ggl import black_box, hardware
 from ggl.classifiers import backbones
 from ggl.classifiers.spec import ClassifierSpec
 from ggl.data.listing import Class
@@ -12,32 +14,47 @@ from ggl.data.names import imagenet_names, plain, prompts_for
 from ggl.errors import UserError
 
 
-class Classifier(nn.Module):
+class Classifier:
+    """Images in [0, 1] to logits. Of a user's own function, the features are the logits."""
+
+    size: int | None = None  # the side that it wants, if we know
+
+    def __init__(self, function: Callable[[Tensor], Tensor], dtype: torch.dtype) -> None:
+        self.features, self.dtype = function, dtype
+        self.weight = self.bias = torch.empty(0)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return self.head(self.features(images))
+
+    def set_head(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        self.weight = weight.to(self.weight)
+        self.bias = (torch.zeros(len(weight)) if bias is None else bias).to(self.weight)
+
+    def head(self, features: Tensor) -> Tensor:
+        return F.linear(features, self.weight, self.bias) if len(self.weight) else features
+
+    def compile_backbone(self) -> None:
+        """A user's own code runs as they wrote it."""
+
+
+class Pretrained(Classifier):
     """A backbone in `dtype`, then a linear head in fp32."""
 
+    size: int
+
     def __init__(self, backbone: backbones.Backbone, device: torch.device, dtype: torch.dtype):
-        super().__init__()
+        super().__init__(self._features, dtype)
         self.network = backbone.network.eval().requires_grad_(False)
         hardware.place(self.network, device, dtype)
         for module in self.network.modules() if device.type == "cpu" else ():
             if hasattr(module, "set_attn_implementation"):  # unfused is faster on so few tokens
                 module.set_attn_implementation("eager")  # type: ignore[operator]
-        self.run, self.size, self.dtype = backbone.run, backbone.size, dtype
+        self.run, self.size = backbone.run, backbone.size
         self.mean = torch.tensor(backbone.mean, device=device).view(-1, 1, 1)
         self.std = torch.tensor(backbone.std, device=device).view(-1, 1, 1)
-        self.weight = self.bias = torch.empty(0)
+        self.weight = self.weight.to(device)
 
-    def set_head(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        self.weight = weight.to(self.mean)
-        self.bias = (torch.zeros(len(weight)) if bias is None else bias).to(self.mean)
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.head(self.features(images))
-
-    def head(self, features: Tensor) -> Tensor:
-        return F.linear(features, self.weight, self.bias)
-
-    def features(self, images: Tensor) -> Tensor:
+    def _features(self, images: Tensor) -> Tensor:
         x = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
         if x.shape[2:] != (self.size, self.size):  # the paper's resize: no crop, no antialiasing
             x = F.interpolate(x, (self.size, self.size), mode="bicubic")
@@ -79,8 +96,27 @@ def _output_order(spec: ClassifierSpec) -> list[int]:
     return ours + sorted(set(range(count)) - set(ours))
 
 
-def load_classifier(spec: ClassifierSpec, device: torch.device, dtype: torch.dtype) -> Classifier:
-    """A probe that still needs fitting comes without a head."""
+def load_classifier(
+    spec: ClassifierSpec,
+    device: torch.device,
+    dtype: torch.dtype,
+    network: Callable[[Tensor], Tensor] | None = None,
+) -> Classifier:
+    """`network`, if there is one, is used as it is. A probe that needs fitting has no head yet."""
+    if network is not None:
+        return Classifier(network, dtype)
+    if spec.kind == "own":
+        raise UserError(
+            f"these glasses were trained against a program's own {spec.name[4:]}; pass that "
+            "module as classifier= in Python, or choose another with --classifier"
+        )
+    if spec.kind == "function":
+        if spec.from_file:
+            raise UserError(
+                "these glasses name code as their classifier, and a file is never trusted to; "
+                f"if it is yours, pass --classifier {spec.name}"
+            )
+        return Classifier(black_box.classifier_function(spec.name, spec.classes), dtype)
     head: dict[str, Tensor]
     if spec.kind in ("clip", "open_clip"):
         load = backbones.clip if spec.kind == "clip" else backbones.open_clip
@@ -97,7 +133,7 @@ def load_classifier(spec: ClassifierSpec, device: torch.device, dtype: torch.dty
         backbone, head = backbones.timm_network(spec.model, spec.pixels, False), spec.probe
     else:
         backbone, head = backbones.transformers_features(spec.model, spec.pixels), spec.probe
-    classifier = Classifier(backbone, device, dtype)
+    classifier = Pretrained(backbone, device, dtype)
     if head:
         classifier.set_head(**head)
     return classifier

@@ -46,7 +46,9 @@ def fit_probe(classifier: Classifier, spec: ClassifierSpec, loader: Loader) -> C
     items = subset(data.items, MAX_IMAGES)
     loader = replace(loader, data=Dataset(items, [0] * len(items), data.side))
     features, labels = [], []
-    count = 4 * hardware.micro_batch_for(loader.device, max(classifier.size, loader.size), False)
+    count = 4 * hardware.micro_batch_for(
+        loader.device, max(classifier.size or 0, loader.size), False
+    )
     with progress("fitting the probe", len(items)) as bar:
         for batch in map(loader, loader.spans(count)):
             features.append(classifier.features(batch.images).cpu())

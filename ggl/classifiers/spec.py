@@ -13,10 +13,11 @@ from ggl.settings import TEMPLATE
 
 @dataclass(frozen=True)
 class ClassifierSpec:
-    name: str  # KIND:ID[@PIXELS]
+    name: str  # KIND:ID[@PIXELS], module:function, or own:NAME for a module that a program passes
     classes: list[Class]  # the first logits are theirs, in this order
     template: str = TEMPLATE
     probe: dict[str, Tensor] = field(default_factory=dict)  # a fitted head, for the probe kind
+    from_file: bool = field(default=False, compare=False)  # a file may not name code to run
 
     def _part(self, index: int) -> str:
         match = CLASSIFIER_NAME.fullmatch(self.name)
@@ -25,7 +26,9 @@ class ClassifierSpec:
 
     @property
     def kind(self) -> str:
-        return self._part(1)
+        if CLASSIFIER_NAME.fullmatch(self.name):
+            return self._part(1)
+        return "own" if self.name.startswith("own:") else "function"
 
     @property
     def model(self) -> str:
@@ -49,6 +52,8 @@ class ClassifierSpec:
 
     def check(self) -> None:
         """Find what mistakes can be found before any weights load."""
+        if self.kind in ("own", "function"):
+            return
         check_model_name(self.model)
         if self.pixels and self.kind != "probe":
             raise UserError(f"only probe: takes @PIXELS; drop it from {self.name}")

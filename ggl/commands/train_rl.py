@@ -1,13 +1,8 @@
 """ggl train-rl"""
 
 from ggl.settings import RlOptions
-from ggl.training.launch import open_job, read_options
+from ggl.training.launch import read_options, train
 
 
 def main(arguments: list[str]) -> None:
-    options = read_options(RlOptions, arguments)
-    with open_job(options) as job:
-        from ggl.training.loop import Loop
-        from ggl.training.ppo import ppo
-
-        Loop(job).run(ppo(job, options))
+    train(read_options(RlOptions, arguments))

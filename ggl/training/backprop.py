@@ -6,21 +6,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ggl import distributed
 from ggl.data.dataset import Batch
 from ggl.diffusion.noise import Noise
 from ggl.settings import SftOptions
 from ggl.training.job import Job
-from ggl.training.loop import Update
+from ggl.training.task import Update
 
 
 def backprop(job: Job, options: SftOptions) -> Update:
     editor, classifier = job.editor, job.classifier
+    parameters = list(job.parameters().values())
     tracked_steps = min(len(editor.times) - 1, options.last_steps or len(editor.times))
     worth_it = tracked_steps > 1 and not editor.prior.codec.lossless
     editor.recomputes = options.recompute == "on" or (options.recompute == "auto" and worth_it)
 
     def losses(part: Batch) -> dict[str, Tensor]:
-        noise, prompts = Noise(options.seed, part.ids), job.prompts(part.labels)
+        noise, prompts = Noise(options.seed, part.ids), job.oracle(part.labels)
         edited = editor(part.images, noise, prompts, options.last_steps)
         features = classifier.features(edited)
         logits = classifier.head(features)
@@ -38,11 +40,11 @@ def backprop(job: Job, options: SftOptions) -> Update:
 
     def update(batch: Batch, number: int, step: Callable[[], None]) -> dict[str, float]:
         totals: dict[str, Tensor] = {}
-        for part in batch.parts(job.micro_batch):
+        for part in job.parts(batch):
             share, figures = len(part.ids) / len(batch.ids), losses(part)
-            (share * figures["loss"]).backward()
+            (share * figures["loss"]).backward(inputs=parameters)  # never a user's own weights
             totals = {k: totals.get(k, 0) + share * v.detach() for k, v in figures.items()}
         step()
-        return {name: float(total) for name, total in totals.items()}
+        return distributed.summed({name: float(total) for name, total in totals.items()})
 
     return update

@@ -4,10 +4,11 @@ from dataclasses import asdict, dataclass
 
 import torch
 
-from ggl import runs
+from ggl import distributed, runs
 from ggl.archive import Groups, read_archive, write_archive
+from ggl.errors import UserError
 from ggl.nets.weights import check_tensors
-from ggl.training.job import Job
+from ggl.training.task import Task
 
 
 @dataclass
@@ -16,7 +17,8 @@ class State:
     seconds: float = 0.0
     validation_seconds: float = 0.0
     validated_at: int = 0  # the update
-    best_accuracy: float = -1.0
+    best_score: float | None = None
+    queries: int = 0
     skipped: int = 0  # updates with a NaN gradient
     skipped_in_a_row: int = 0
     compiled: bool = False
@@ -26,30 +28,47 @@ class State:
 class Snapshot:
     """A copy taken between updates, so that it can be saved whenever the run is cut short."""
 
-    def __init__(self, job: Job, optimiser: torch.optim.Optimizer, state: State) -> None:
-        self.path = job.folder / runs.CHECKPOINT
-        self.header = {"fingerprint": job.fingerprint, "state": asdict(state)}
-        self.groups: Groups = {"probe": job.spec.probe}
-        for name, parameter in job.parameters().items():
-            for group, value in {"weights": parameter, **optimiser.state[parameter]}.items():
+    def __init__(self, task: Task, optimiser: torch.optim.Optimizer, state: State) -> None:
+        self.task, self.state = task, asdict(state)
+        self.groups: Groups = dict(task.constants())
+        for name, parameter in task.parameters().items():
+            for group, value in {
+                "weights": parameter,
+                **optimiser.state.get(parameter, {}),
+            }.items():
                 self.groups.setdefault(group, {})[name] = value.detach().clone()
 
     def save(self) -> None:
-        write_archive(self.path, self.groups, self.header)
+        if distributed.is_main():
+            header = {"fingerprint": self.task.fingerprint, "state": self.state}
+            write_archive(self.task.folder / runs.CHECKPOINT, self.groups, header)
 
 
-def restore(job: Job, optimiser: torch.optim.Optimizer) -> State:
-    path = job.folder / runs.CHECKPOINT
+def check_same_data(header: dict[str, object] | None, fingerprint: int, folder: object) -> None:
+    if not header or header["fingerprint"] != fingerprint:
+        raise UserError(
+            f"the images or classes in --data differ from those that {folder} was started "
+            "with; put them back, or use a new --out"
+        )
+
+
+def restore(task: Task, optimiser: torch.optim.Optimizer) -> State:
+    path = task.folder / runs.CHECKPOINT
     if not path.exists():
         return State()
     groups, header = read_archive(path)
+    check_same_data(header, task.fingerprint, task.folder)
     assert header
-    parameters = job.parameters()
-    check_tensors(dict(parameters), groups["weights"], path)
-    saved = optimiser.state_dict()
-    for index, (name, parameter) in enumerate(parameters.items()):
+    parameters = task.parameters()
+    check_tensors(parameters, groups["weights"], path)
+    for name, parameter in parameters.items():
         parameter.data.copy_(groups["weights"][name])
+    saved = optimiser.state_dict()
+    for index, name in enumerate(name for name, p in parameters.items() if p.requires_grad):
         if name in groups.get("step", {}):
             saved["state"][index] = {g: groups[g][name] for g in ("step", "exp_avg", "exp_avg_sq")}
     optimiser.load_state_dict(saved)
-    return State(**header["state"])
+    state = header["state"]
+    if header["format"] == 1:
+        state["best_score"] = state.pop("best_accuracy")
+    return State(**state)

@@ -1,4 +1,4 @@
-"""From flags to loaded models and data, with every cheap check first."""
+"""Glasses in training: the models, the data, and what the loop asks of them."""
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -7,42 +7,35 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from ggl import hardware, lora, runs
-from ggl.adapter import Adapter, choose_classifier
-from ggl.archive import read_archive
-from ggl.classifiers.classifier import Classifier, load_classifier
-from ggl.classifiers.probe import fit_probe
+from ggl import distributed, lora, runs
+from ggl.adapter import Adapter
+from ggl.archive import Groups
+from ggl.classifiers.classifier import Classifier
 from ggl.classifiers.spec import ClassifierSpec
-from ggl.console import say
 from ggl.data.augment import flip_and_jitter
-from ggl.data.dataset import Batch, Dataset, Loader, typical_side
+from ggl.data.dataset import Batch, Loader
 from ggl.data.degrade import CLEAN_SHARE, degrade
-from ggl.data.discover import discover
 from ggl.data.names import prompts_for
-from ggl.data.splits import check_trainable, for_training
 from ggl.diffusion.noise import generator
 from ggl.digest import digest
-from ggl.editor import Editor, check_edit, default_prior, with_flags
-from ggl.errors import UserError
+from ggl.editor import Editor, Oracle
 from ggl.policy import Policy
-from ggl.prior import PriorFiles
-from ggl.settings import (
-    CLIP,
-    ORACLE_TEMPLATE,
-    SAMPLE,
-    SAMPLE_CLASSIFIER,
-    Edit,
-    RlOptions,
-    SftOptions,
-    TrainOptions,
-    default_edit,
-)
-from ggl.tone import Tone
+from ggl.rewards import Reward
+from ggl.settings import ORACLE_TEMPLATE, RlOptions, TrainOptions
+from ggl.training import validation
+from ggl.training.task import Validation
+
+ANNEALED_BY = 0.8  # of the run; the rest trains as the glasses will be used, with no label
 
 
 @lru_cache(maxsize=2)
 def _epoch_order(seed: int, epoch: int, count: int) -> list[int]:
     return torch.randperm(count, generator=generator("order", seed, epoch)).tolist()
+
+
+def drawn(seed: int, draws: range, count: int) -> list[int]:
+    """Which of `count` images these draws pick. Each epoch has its own order."""
+    return [_epoch_order(seed, n // count, count)[n % count] for n in draws]
 
 
 @dataclass
@@ -57,16 +50,31 @@ class Job:
     micro_batch: int
     seen: dict[str, Tensor]
     fingerprint: int  # of the images and their labels
+    reward: Reward | None = None
+    init: Adapter | None = None
+    on_sample: bool = False
+    done: float = 0.0
+    queries: int = 0
 
-    def parameters(self) -> dict[str, nn.Parameter]:
+    @property
+    def device(self) -> torch.device:
+        return self.train.device
+
+    @property
+    def image_count(self) -> int:
+        return len(self.train.data)
+
+    def parameters(self) -> dict[str, Tensor]:
         modules = nn.ModuleDict({"unet": self.editor.prior.unet, "tone": self.editor.tone})  # type: ignore[dict-item]
         return {name: p for name, p in modules.named_parameters() if p.requires_grad}
 
+    def constants(self) -> Groups:
+        return {"probe": self.spec.probe}
+
     def batch(self, update: int) -> Batch:
-        """A function of the update's number alone, so that resuming needs no random state."""
-        options, count = self.options, len(self.train.data)
+        options = self.options
         draws = range(update * options.batch, (update + 1) * options.batch)
-        batch = self.train(_epoch_order(options.seed, n // count, count)[n % count] for n in draws)
+        batch = self.train(drawn(options.seed, draws, self.image_count))
         source = generator("batch", options.seed, update)
         images = flip_and_jitter(batch.images, source) if options.augment else batch.images
         ids = [digest(image_id, draw) for image_id, draw in zip(batch.ids, draws, strict=True)]
@@ -76,17 +84,53 @@ class Job:
             degrade(images, options.degrade, source, CLEAN_SHARE), batch.labels, ids, images
         )
 
-    def prompts(self, labels: Tensor) -> list[str] | None:
-        """Training's oracle prompts, if they were asked for. Validation never calls this."""
-        if self.options.prompt != "oracle":
+    def parts(self, batch: Batch) -> list[Batch]:
+        """This process's micro-batches."""
+        return list(distributed.share(batch.parts(self.micro_batch)))
+
+    def oracle(self, labels: Tensor) -> Oracle | None:
+        """Training's true-label prompts, if they were asked for. Validation never calls this."""
+        left = max(0, 1 - self.done / ANNEALED_BY) if self.options.anneal else 1
+        if self.options.prompt != "oracle" or not left:
             return None
-        return prompts_for([self.spec.classes[i] for i in labels.tolist()], ORACLE_TEMPLATE)
+        prompts = prompts_for([self.spec.classes[i] for i in labels.tolist()], ORACLE_TEMPLATE)
+        return Oracle(prompts, left * self.editor.edit.guidance)
+
+    def compile(self) -> None:
+        self.editor.compile()
+        self.classifier.compile_backbone()
+
+    def begin(self) -> None:
+        prior, classifier = self.editor.edit.prior, self.options.classifier or self.spec.name
+        runs.write_config(self.folder, replace(self.options, prior=prior, classifier=classifier))
+        if self.init:  # resuming then needs nothing outside the folder
+            replace(self.init, classifier=self.spec).save(self.folder / runs.INIT)
+
+    def budget_used(self, queries: int) -> float:
+        options = self.options
+        if not (isinstance(options, RlOptions) and options.queries and self.reward):
+            return 0.0
+        for_rounds = options.queries - validation.queries_needed(self)
+        if queries + self.reward.queries_needed(options.batch, options.group) > for_rounds:
+            return 1.0
+        return queries / for_rounds
+
+    def validate(self, update: int) -> Validation:
+        figures, policy = validation.validate(self)
+        summary = f"validation top-1 {figures['original']:.1f}% -> {figures['accuracy']:.1f}%"
+        summary += f", reward {figures['reward']:.4g}" if "reward" in figures else ""
+        return Validation(
+            figures.get("reward", figures["accuracy"]),
+            {f"validation_{k}": v for k, v in figures.items()} | {"policy": str(policy)},
+            f"{summary} (n = {figures['n']}); policy: {policy}",
+            self.adapter(policy, update).save,
+        )
 
     def adapter(self, policy: Policy, update: int) -> Adapter:
         options, editor = self.options, self.editor
         training = {
             "trainer": options.trainer,
-            "sample": options.data is None,
+            "sample": self.on_sample,
             "data": str(options.data) if options.data else None,
             "class_names": str(options.class_names) if options.class_names else None,
             "degrade": options.degrade,
@@ -95,88 +139,3 @@ class Job:
         tone = editor.tone.state_dict() if editor.tone else {}
         tensors = lora.state(editor.prior.unet)
         return Adapter(editor.edit, tensors, tone, policy, self.spec, self.seen, training)
-
-
-def _check_explores(options: RlOptions, edit: Edit, files: PriorFiles) -> None:
-    times = files.schedule.times(edit.steps, edit.strength, direct=edit.recipe == "restore")
-    if not (options.exploration or files.schedule.std(times[:-1], times[1:], edit.eta).any()):
-        raise UserError("PPO needs a random step; raise --eta, --strength or --exploration")
-    if options.batch < 2:
-        raise UserError("PPO compares rollouts with each other; use --batch 2 or more")
-
-
-def _seen(datasets: list[Dataset], with_sources: bool) -> dict[str, Tensor]:
-    seen = {"images": {image_id for data in datasets for image_id in data.ids}}
-    if with_sources:
-        seen["sources"] = {item.source for data in datasets for item in data.items}
-    return {name: torch.tensor(sorted(values)) for name, values in seen.items()}
-
-
-def prepare(options: TrainOptions, folder: Path) -> Job:
-    device = hardware.pick_device(options.device)
-    dtype = hardware.pick_dtype(device, options.precision, training=True)
-    hardware.should_compile(options.compile, device, 0)
-    hardware.keep_freed_memory()
-
-    if options.data is None:
-        say("No --data: using the bundled sample and small models. A demonstration, no benchmark.")
-    listing = discover(options.data or SAMPLE, options.class_names, options.download)
-    say(f"data: {listing}")
-    name = options.classifier or (CLIP if options.data else SAMPLE_CLASSIFIER)
-    spec, positions = choose_classifier(name, listing.classes, options.template)
-    if options.prompt == "oracle":
-        prompts_for(spec.classes, ORACLE_TEMPLATE)
-    if spec.needs_fitting:
-        check_trainable(listing)
-    split = for_training(listing, options.validation_size)
-    files, size = default_prior(options, typical_side(split.train))
-    rl = isinstance(options, RlOptions)
-    edit = with_flags(default_edit(files.name, size, options.recipe, rl), options)
-    check_edit(edit, files, oracle=options.prompt == "oracle")
-    if isinstance(options, RlOptions):
-        _check_explores(options, edit, files)
-
-    train = Dataset.checked(split.train, options.skip_unreadable)
-    validation = Dataset.checked(split.validation, options.skip_unreadable)
-    reserved = f", {split.reserved:,} reserved for testing" if split.reserved else ""
-    say(f"kept: {len(train):,} to train on, {len(validation):,} to validate on{reserved}")
-
-    fingerprint = digest(train.fingerprint(), validation.fingerprint(), str(listing.classes))
-    if (folder / runs.CHECKPOINT).exists():
-        groups, header = read_archive(folder / runs.CHECKPOINT)
-        if not header or header["fingerprint"] != fingerprint:
-            raise UserError(
-                f"the images or classes in --data differ from those that {folder} was started "
-                "with; put them back, or use a new --out"
-            )
-        spec = replace(spec, probe=groups.get("probe", {}))
-    elif options.resume:
-        say(f"{folder} has no checkpoint yet, so the run starts from the beginning")
-
-    classifier = load_classifier(spec, device, dtype)
-    prior = files.load(device, dtype)
-    say(f"prior: {edit.prior} at {edit.size} px; classifier: {spec.name}; {device}, {dtype}")
-    if prior.text:  # a missing tokenizer should stop us before the run's folder is claimed
-        prior.text([options.prompt or ""], device)
-    source = generator("weights", options.seed)
-    gaussian = rl and options.recipe == "paper"
-    lora.attach(prior.unet, options.targets, options.rank, source, gaussian)
-    tone = Tone(source).to(device) if isinstance(options, SftOptions) and options.tone else None
-
-    size = max(edit.size, min(train.side, classifier.size))  # never starve the classifier
-    loaders = [Loader(data, size, positions, device) for data in (train, validation)]
-    if spec.needs_fitting:
-        spec = fit_probe(classifier, spec, loaders[0])
-    micro_batch = options.micro_batch or hardware.micro_batch_for(device, size, training=True)
-    return Job(
-        options,
-        folder,
-        Editor(prior, edit, tone),
-        classifier,
-        spec,
-        loaders[0],
-        loaders[1],
-        min(micro_batch, options.batch),
-        _seen([train, validation], with_sources=split.reserved > 0),
-        fingerprint,
-    )

@@ -1,30 +1,23 @@
 """Turn a trainer's command line into a run. Mistakes in it are found before torch loads."""
 
 import argparse
-from collections.abc import Iterator
-from contextlib import contextmanager
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ggl import runs
+from ggl import distributed, runs
 from ggl.files import locked
 from ggl.flags import parse
-from ggl.hub import absolute_classifier, absolute_name
-from ggl.settings import RECIPES, TrainOptions
+from ggl.settings import RECIPES, LoopOptions, RlOptions, SftOptions, TrainOptions
 
 if TYPE_CHECKING:
+    from ggl.data.listing import Listing
     from ggl.training.job import Job
 
-T = TypeVar("T", bound=TrainOptions)
-
-_DEFAULT_LENGTHS: dict[tuple[str, str], dict[str, Any]] = {
-    ("sft", "restore"): {"epochs": 5.0},
-    ("rl", "restore"): {"epochs": 5.0},
-    ("sft", "paper"): {"epochs": 30.0},
-    ("rl", "paper"): {"updates": 500},
-}
-_SAMPLE_MINUTES = 3.0
+T = TypeVar("T", bound=LoopOptions)
 
 
 def read_options(kind: type[T], arguments: list[str]) -> T:
@@ -44,31 +37,60 @@ def read_options(kind: type[T], arguments: list[str]) -> T:
     if any(getattr(given, length) for length in runs.LENGTHS):
         defaults = replace(defaults, minutes=None, epochs=None, updates=None)
     options = parse(kind, arguments, program, defaults)
+    return completed(options, on_sample=options.data is None)
 
-    if options.data is None:
+
+def completed(options: T, on_sample: bool = False) -> T:
+    """Checked, with a length, and with paths that mean the same from any working directory."""
+    if on_sample and isinstance(options, TrainOptions):
         options = replace(options, degrade=options.degrade or ("all",))
     if all(getattr(options, length) is None for length in runs.LENGTHS):
-        usual = _DEFAULT_LENGTHS[kind.trainer, options.recipe]
-        options = replace(options, **usual if options.data else {"minutes": _SAMPLE_MINUTES})
+        options = replace(options, **options.usual_length(on_sample))
     options.check()
-    return replace(
-        options,
-        data=options.data and options.data.resolve(),
-        class_names=options.class_names and options.class_names.resolve(),
-        prior=options.prior and absolute_name(options.prior),
-        classifier=options.classifier and absolute_classifier(options.classifier),
-    )
+    return replace(options, **options.absolute_paths())
 
 
 @contextmanager
-def open_job(options: TrainOptions) -> Iterator["Job"]:
-    """The job, with its folder locked against other processes."""
+def claimed(options: LoopOptions) -> Iterator[Path]:
+    """The run's folder, locked against other runs. A dry run gets one that is thrown away."""
     folder = options.out
     assert folder
-    with locked(folder):
+    with locked(folder) if distributed.is_main() and not options.dry_run else nullcontext():
         runs.check_free(folder, options.resume)
         if (folder / runs.CONFIG).exists():
             runs.check_same_settings(folder, options)
-        from ggl.training.job import prepare
+        distributed.gathered(None)  # every process has looked before the main one writes
+        if options.dry_run:
+            with tempfile.TemporaryDirectory() as scratch:
+                yield Path(scratch)
+        else:
+            yield folder
 
-        yield prepare(options, folder)
+
+@contextmanager
+def open_job(
+    options: TrainOptions,
+    listing: "Listing | None" = None,
+    network: Callable[..., Any] | None = None,
+) -> Iterator["Job"]:
+    """`listing` takes the place of --data, and `network` of --classifier."""
+    with claimed(options) as folder:
+        from ggl.training.prepare import prepare
+
+        yield prepare(options, folder, listing, network)
+
+
+def train(
+    options: SftOptions | RlOptions,
+    listing: "Listing | None" = None,
+    network: Callable[..., Any] | None = None,
+) -> Path:
+    with open_job(options, listing, network) as job:
+        from ggl.training.backprop import backprop
+        from ggl.training.loop import Loop
+        from ggl.training.ppo import ppo
+
+        Loop(job).run(
+            ppo(job, options) if isinstance(options, RlOptions) else backprop(job, options)
+        )
+    return job.folder

@@ -1,55 +1,61 @@
-"""The loop that both trainers share: optimiser, validation, checkpoints and the log."""
+"""The loop that every trainer shares: optimiser, validation, checkpoints and the log."""
 
-import json
 import math
 import time
-from collections.abc import Callable
-from dataclasses import replace
-from typing import IO
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 
 import torch
 
-from ggl import hardware, runs
+from ggl import distributed, hardware, runs
 from ggl.console import progress, say
 from ggl.data.dataset import Batch
 from ggl.errors import UserError
 from ggl.training.checkpoint import Snapshot, State, restore
-from ggl.training.job import Job
-from ggl.training.validation import validate
-
-# Given a batch and its number, accumulate gradients, call the last argument to apply them,
-# and return the figures to log.
-Update = Callable[[Batch, int, Callable[[], None]], dict[str, float]]
+from ggl.training.log import Log
+from ggl.training.task import Task, Update
 
 MAX_SKIPPED_IN_A_ROW = 3
 _WARMUP_UPDATES = 20
 _VALIDATION_SHARE = 0.15  # of a run that is limited by time
-_BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+_DRY_UPDATES, _DRY_SECONDS = 4, 30
+_BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left{postfix}"
+
+
+def read_ahead(batch: Callable[[int], Batch], first: int) -> Iterator[Batch]:
+    """Batches from number `first` on, each decoded while the one before it is in use."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(batch, first)
+        for number in count(first + 1):
+            ready, coming = coming.result(), pool.submit(batch, number)
+            yield ready
 
 
 class Loop:
-    def __init__(self, job: Job) -> None:
-        self.job, self.options = job, job.options
-        self.parameters = list(job.parameters().values())
+    def __init__(self, task: Task) -> None:
+        self.task, self.options = task, task.options
+        self.parameters = [p for p in task.parameters().values() if p.requires_grad]
         self.optimiser = torch.optim.AdamW(
             self.parameters, self.options.lr, weight_decay=self.options.weight_decay, foreach=True
         )
-        self.state: State = restore(job, self.optimiser)
+        self.state: State = restore(task, self.optimiser)
 
     def done(self) -> float:
         """The share of the run that is behind us."""
-        options = self.options
-        if options.minutes:
-            return min(1, self.state.seconds / (60 * options.minutes))
-        images = (options.epochs or 0) * len(self.job.train.data)
-        return min(1, self.state.update / (options.updates or math.ceil(images / options.batch)))
+        options, state = self.options, self.state
+        images = (options.epochs or 0) * self.task.image_count
+        updates = options.updates or math.ceil(images / options.batch) or math.inf
+        by_clock = state.seconds / (60 * (options.minutes or math.inf))
+        return min(1, max(state.update / updates, by_clock, self.task.budget_used(state.queries)))
 
     def step(self) -> None:
         options, state = self.options, self.state
         rate = options.lr
-        if options.recipe == "restore":
+        if options.lr_decays:
             rate *= min(1, (state.update + 1) / _WARMUP_UPDATES) * (1 - self.done())
         self.optimiser.param_groups[0]["lr"] = rate
+        distributed.sum_gradients(self.parameters)
         norm = torch.nn.utils.clip_grad_norm_(self.parameters, options.max_grad_norm or math.inf)
         if norm.isfinite():
             self.optimiser.step()
@@ -64,22 +70,20 @@ class Loop:
                 "checkpoint is kept. Resume with --precision fp32, or start again with a lower --lr"
             )
 
-    def compile_if_it_pays(self, seconds_left: float) -> None:
-        if hardware.should_compile(self.options.compile, self.job.train.device, seconds_left):
-            say("compiling; the next update will take a few minutes")
-            self.job.editor.compile()
-            self.job.classifier.compile_backbone()
-            self.state.compiled = True
+    def charge(self, started: float) -> float:
+        """Book the time and the queries of a piece of work. All processes book the same."""
+        costs = distributed.gathered((time.perf_counter() - started, self.task.queries))
+        seconds, queries = zip(*costs, strict=True)
+        self.task.queries = 0
+        self.state.seconds += max(seconds)
+        self.state.queries += sum(queries)
+        return max(seconds)
 
-    def log(self, file: IO[bytes], figures: dict[str, object]) -> None:
-        entry = {"update": self.state.update, "seconds": round(self.state.seconds, 2), **figures}
-        finite = {
-            k: None if isinstance(v, float) and not math.isfinite(v) else v
-            for k, v in entry.items()
-        }
-        file.write(json.dumps(finite).encode() + b"\n")
-        file.flush()
-        self.state.metrics_bytes = file.tell()
+    def compile_if_it_pays(self, seconds_left: float) -> None:
+        if hardware.should_compile(self.options.compile, self.task.device, seconds_left):
+            say("compiling; the next update will take a few minutes")
+            self.task.compile()
+            self.state.compiled = True
 
     def validation_is_due(self, done_before: float) -> bool:
         options, state = self.options, self.state
@@ -87,61 +91,78 @@ class Loop:
             return self.done() == 1
         return int(self.done() * options.validations) > int(done_before * options.validations)
 
-    def validate(self, log: IO[bytes]) -> None:
+    def validate(self, log: Log) -> None:
         state, started = self.state, time.perf_counter()
-        figures, policy = validate(self.job)
-        adapter = self.job.adapter(policy, state.update)
-        adapter.save(self.job.folder / runs.LAST)
-        if figures["accuracy"] >= state.best_accuracy:
-            adapter.save(self.job.folder / runs.BEST)
-            state.best_accuracy = figures["accuracy"]
-        say(
-            f"update {state.update}: validation top-1 {figures['original']:.1f}% -> "
-            f"{figures['accuracy']:.1f}% (n = {figures['n']}); policy: {policy}"
-        )
+        result = self.task.validate(state.update)
+        is_best = state.best_score is None or result.score >= state.best_score
+        for name in [runs.LAST, runs.BEST][: 1 + is_best] if distributed.is_main() else ():
+            result.save(self.task.folder / name)
+        state.best_score = result.score if is_best else state.best_score
+        say(f"update {state.update}: {result.summary}")
         state.validated_at = state.update
-        state.validation_seconds += (spent := time.perf_counter() - started)
-        state.seconds += spent
-        self.log(log, {f"validation_{k}": v for k, v in figures.items()} | {"policy": str(policy)})
+        state.validation_seconds += self.charge(started)
+        log.add(result.figures)
+        log.draw()
+
+    def dry_run(self, update: Update) -> None:
+        """Time a few updates, and say what the whole run would take."""
+        state, spent, paces = self.state, 0.0, []
+        while len(paces) < _DRY_UPDATES and self.done() < 1 and state.seconds < _DRY_SECONDS:
+            done_before, started = self.done(), time.perf_counter()
+            update(self.task.batch(state.update), state.update, self.step)
+            spent = self.charge(started)
+            state.update += 1
+            paces.append(spent / (self.done() - done_before))
+        say(
+            f"dry run: {spent:.2f} s an update, so about {paces[-1] / spent:,.0f} updates in "
+            f"{paces[-1] / 60:,.1f} minutes, without validation; peak memory "
+            f"{hardware.peak_memory(self.task.device) / 2**30:.1f} GiB. Nothing was saved"
+        )
 
     def run(self, update: Update) -> None:
-        job, options, state = self.job, self.options, self.state
-        prior, classifier = job.editor.edit.prior, options.classifier or job.spec.name
-        runs.write_config(job.folder, replace(options, prior=prior, classifier=classifier))
+        task, options, state = self.task, self.options, self.state
+        if options.dry_run:
+            return self.dry_run(update)
+        if distributed.is_main():
+            task.begin()
         second_update = state.update + 2  # the first one is always slow
         if state.update:
-            say(f"resuming {job.folder} after update {state.update}")
+            say(f"resuming {task.folder} after update {state.update}")
         was_compiled, state.compiled = state.compiled, False
         self.compile_if_it_pays(math.inf if was_compiled else 0)
-        snapshot, saved_at = Snapshot(job, self.optimiser, state), time.monotonic()
+        snapshot, saved_at = Snapshot(task, self.optimiser, state), time.monotonic()
         snapshot.save()
-        log = (job.folder / runs.METRICS).open("ab")
+        log = Log(task.folder, state, options.tensorboard)
         bar = progress("training", 1, initial=self.done(), bar_format=_BAR)
+        batches: Iterator[Batch] = map(task.batch, count(state.update))
+        if task.device.type != "cpu":  # a CPU has no idle core to decode with
+            batches = read_ahead(task.batch, state.update)
         try:
-            log.truncate(min(state.metrics_bytes, log.tell()))
             while self.done() < 1 or state.validated_at < state.update:
-                done_before, started = self.done(), time.perf_counter()
-                if done_before < 1:
-                    figures = update(job.batch(state.update), state.update, self.step)
-                    state.seconds += (spent := time.perf_counter() - started)
+                task.done, started = self.done(), time.perf_counter()
+                if task.done < 1:
+                    figures = update(next(batches), state.update, self.step)
+                    spent = self.charge(started)
                     state.update += 1
                     figures["images_per_second"] = options.batch / spent
-                    self.log(log, {**figures, "skipped": state.skipped})
+                    log.add({**figures, "skipped": state.skipped})
                     bar.set_postfix(dict(list(figures.items())[:2]), refresh=False)
                     bar.update(self.done() - bar.n)
                     if state.update == second_update and not state.compiled:
-                        pace = max(self.done() - done_before, 1e-12) / spent
+                        pace = max(self.done() - task.done, 1e-12) / spent
                         self.compile_if_it_pays((1 - self.done()) / pace)
-                if due := done_before == 1 or self.validation_is_due(done_before):
+                if due := task.done == 1 or self.validation_is_due(task.done):
                     self.validate(log)
-                snapshot = Snapshot(job, self.optimiser, state)
+                snapshot = Snapshot(task, self.optimiser, state)
                 if due or time.monotonic() - saved_at >= 60 * options.checkpoint_minutes:
                     snapshot.save()
                     saved_at = time.monotonic()
         except BaseException:  # Ctrl-C, SIGTERM, exhausted memory: nothing finished is lost
+            snapshot.state["queries"] = state.queries + task.queries  # these were paid for
             snapshot.save()
             raise
         finally:
             bar.close()
             log.close()
-        say(f"done: {job.folder}, best validation top-1 {state.best_accuracy:.1f}%")
+        asked = f", after {state.queries:,} queries" if state.queries else ""
+        say(f"done: {task.folder}{asked}; best validation score {state.best_score:.4g}")

@@ -1,56 +1,88 @@
 """Score the current glasses on held-out training images, and choose their policy."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
+from torch import Tensor
 
+from ggl import distributed, runs
 from ggl.console import progress
 from ggl.data.degrade import degrade_each
 from ggl.diffusion.noise import Noise
+from ggl.pictures import save_sheet
 from ggl.policy import Policy, choose_policy
-from ggl.training.job import Job
+
+if TYPE_CHECKING:
+    from ggl.training.job import Job
+
+_PICTURED = 8
 
 
-class Validation(NamedTuple):
-    figures: dict[str, float]
-    policy: Policy
+class Scores(NamedTuple):
+    before: Tensor  # logits
+    after: Tensor
+    labels: Tensor
+    drift: Tensor
+    reward: Tensor  # the user's own, if there is one
+
+
+def _clean_count(job: "Job") -> int:
+    """Under --degrade, clean images get a third of the say in the policy."""
+    wanted = job.options.degrade and job.options.policy != "always"
+    return (len(job.validation.data) + 1) // 2 if wanted else 0
+
+
+def queries_needed(job: "Job") -> int:
+    own_reward = job.reward is not None and job.reward.function is not None
+    return (2 + own_reward) * (len(job.validation.data) + _clean_count(job))
 
 
 @torch.no_grad()
-def _scores(job: Job, count: int, kinds: tuple[str, ...]) -> list[torch.Tensor]:
-    """Logits before and after, labels and drift, for `count` images spread over the set."""
+def _scores(job: "Job", count: int, kinds: tuple[str, ...]) -> Scores:
+    """For `count` images spread over the set."""
     total, size = len(job.validation.data), job.micro_batch
-    indices, rows = [i * total // count for i in range(count)], []
-    with progress("validating", count) as bar:
-        for start in range(0, count, size):
+    indices = distributed.share([i * total // count for i in range(count)])
+    rows, pairs = [], []
+    with progress("validating", len(indices)) as bar:
+        for start in range(0, len(indices), size):
             images, labels, ids, _ = job.validation(indices[start : start + size])
             images = degrade_each(images, kinds, 0, ids) if kinds else images
             edited = job.editor(images, Noise(0, ids))
             drift = (edited - images).abs().mean((1, 2, 3))
-            rows.append((job.classifier(images), job.classifier(edited), labels, drift))
+            reward = torch.zeros(len(ids))
+            if job.reward:
+                job.queries += len(ids) * (2 + (job.reward.function is not None))
+                reward = (
+                    job.reward.function(edited, images, labels) if job.reward.function else reward
+                )
+            scores = (job.classifier(images), job.classifier(edited), labels, drift, reward)
+            rows.append([column.cpu() for column in scores])
+            pairs += list(zip(images, edited, strict=True))[: _PICTURED - len(pairs)]
             bar.update(len(ids))
-    return [torch.cat(column) for column in zip(*rows, strict=True)]
+    if distributed.is_main() and kinds == job.options.degrade:
+        save_sheet(job.folder / runs.SHEET, [torch.stack(pair) for pair in pairs])
+    rows = [row for part in distributed.gathered(rows) for row in part]
+    return Scores(*(torch.cat(column) for column in zip(*rows, strict=True)))
 
 
-def validate(job: Job) -> Validation:
-    def accuracy(logits: torch.Tensor, labels: torch.Tensor) -> float:
+def validate(job: "Job") -> tuple[dict[str, float], Policy]:
+    def accuracy(logits: Tensor, labels: Tensor) -> float:
         return 100 * int((logits.argmax(1) == labels).sum()) / len(labels)
 
-    options, count = job.options, len(job.validation.data)
     with torch.compiler.set_stance("force_eager"):  # too little work to repay graphs of its own
-        before, after, labels, drift = _scores(job, count, options.degrade)
-        figures = {
-            "n": count,
-            "original": accuracy(before, labels),
-            "accuracy": accuracy(after, labels),
-            "loss": float(torch.nn.functional.cross_entropy(after, labels)),
-            "drift": float(drift.mean()),
-        }
-        if options.degrade and options.policy != "always":  # clean images get a third of the say
-            clean = _scores(job, (count + 1) // 2, ())
-            figures["clean_original"] = accuracy(clean[0], clean[2])
-            figures["clean_accuracy"] = accuracy(clean[1], clean[2])
-            before, after, labels = map(
-                torch.cat, zip((before, after, labels), clean, strict=False)
-            )
-    return Validation(figures, choose_policy(before, after, labels, options.policy))
+        scores = _scores(job, len(job.validation.data), job.options.degrade)
+        clean = _scores(job, _clean_count(job), ()) if _clean_count(job) else None
+    figures = {
+        "n": len(scores.labels),
+        "original": accuracy(scores.before, scores.labels),
+        "accuracy": accuracy(scores.after, scores.labels),
+        "loss": float(torch.nn.functional.cross_entropy(scores.after, scores.labels)),
+        "drift": float(scores.drift.mean()),
+    }
+    if job.reward and job.reward.function:
+        figures["reward"] = float(scores.reward.mean())
+    if clean:
+        figures["clean_original"] = accuracy(clean.before, clean.labels)
+        figures["clean_accuracy"] = accuracy(clean.after, clean.labels)
+        scores = Scores(*map(torch.cat, zip(scores, clean, strict=True)))
+    return figures, choose_policy(scores.before, scores.after, scores.labels, job.options.policy)

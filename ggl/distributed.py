@@ -1,0 +1,85 @@
+"""Several processes under torchrun. With one, every function here does the obvious nothing."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+T = TypeVar("T")
+
+
+def world_size() -> int:
+    # Schedulers set WORLD_SIZE for jobs that were never meant to join up; torchrun sets both.
+    return int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
+
+
+def rank() -> int:
+    return int(os.environ["RANK"]) if world_size() > 1 else 0
+
+
+def local_rank() -> int:
+    return int(os.environ["LOCAL_RANK"]) if world_size() > 1 else 0
+
+
+def is_main() -> bool:
+    """Whether this is the process that speaks and writes files."""
+    return rank() == 0
+
+
+def share(work: Sequence[T]) -> Sequence[T]:
+    """This process's stretch of the work. The stretches, in order of rank, make the whole."""
+    each = -(-len(work) // world_size())
+    return work[rank() * each : (rank() + 1) * each]
+
+
+def gathered(value: T) -> list[T]:
+    """Every process's value, in order of rank. Tensors in it should be on the CPU."""
+    if world_size() == 1:
+        return [value]
+    import torch.distributed as dist
+
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def summed(figures: dict[str, float]) -> dict[str, float]:
+    totals: dict[str, float] = {}
+    for part in gathered(figures):
+        totals |= {name: totals.get(name, 0) + value for name, value in part.items()}
+    return totals
+
+
+def sum_gradients(parameters: Sequence["Tensor"]) -> None:
+    if world_size() == 1:
+        return
+    import torch
+    import torch.distributed as dist
+
+    flat = torch.cat(
+        [(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in parameters]
+    )
+    dist.all_reduce(flat)
+    for parameter, part in zip(
+        parameters, flat.split([p.numel() for p in parameters]), strict=True
+    ):
+        parameter.grad = part.view_as(parameter)
+
+
+@contextmanager
+def joined() -> Iterator[None]:
+    if world_size() == 1:
+        yield
+        return
+    import torch
+    import torch.distributed as dist
+
+    has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+    dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()

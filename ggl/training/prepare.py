@@ -1,0 +1,177 @@
+"""From flags to loaded models and data, with every cheap check first."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ggl import distributed, hardware, lora, runs
+from ggl.adapter import Adapter, choose_classifier, read_adapter
+from ggl.archive import read_archive
+from ggl.classifiers.classifier import load_classifier
+from ggl.classifiers.probe import fit_probe
+from ggl.classifiers.spec import ClassifierSpec
+from ggl.console import say
+from ggl.data.dataset import Dataset, Loader, typical_side
+from ggl.data.discover import discover
+from ggl.data.listing import Listing
+from ggl.data.names import prompts_for
+from ggl.data.splits import check_trainable, for_training
+from ggl.diffusion.noise import generator
+from ggl.digest import digest
+from ggl.editor import Editor, check_edit, default_prior, load_size, with_flags
+from ggl.errors import UserError
+from ggl.prior import Prior, PriorFiles
+from ggl.rewards import Reward
+from ggl.settings import (
+    CLIP,
+    ORACLE_TEMPLATE,
+    SAMPLE,
+    SAMPLE_CLASSIFIER,
+    Edit,
+    RlOptions,
+    TrainOptions,
+    default_edit,
+)
+from ggl.tone import Tone
+from ggl.training import validation
+from ggl.training.checkpoint import check_same_data
+from ggl.training.job import Job
+
+
+def _read_init(options: TrainOptions, folder: Path) -> Adapter | None:
+    if not options.init:
+        return None
+    kept = folder / runs.INIT
+    init = read_adapter(kept if kept.exists() else options.init)
+    if init.edit.recipe != options.recipe:
+        raise UserError(f"--init {options.init} edits another way; add --recipe {init.edit.recipe}")
+    return init
+
+
+def _choose_edit(options: TrainOptions, side: int, init: Adapter | None) -> tuple[PriorFiles, Edit]:
+    prior = options.prior or (init.edit.prior if init else None)
+    files, size = default_prior(replace(options, prior=prior), side)
+    edit = default_edit(files.name, size, options.recipe, isinstance(options, RlOptions))
+    if init and options.recipe == "restore":  # the paper's two trainers each have their sampler
+        edit = replace(init.edit, prior=files.name)
+    edit = with_flags(edit, options)
+    check_edit(edit, files, oracle=options.prompt == "oracle")
+    files.check_lora(init.lora if init else {})
+    if isinstance(options, RlOptions) and options.group == 1:
+        times = files.schedule.times(edit.steps, edit.strength, direct=edit.recipe == "restore")
+        if not (options.exploration or files.schedule.std(times[:-1], times[1:], edit.eta).any()):
+            raise UserError("PPO needs a random step; raise --eta, --strength or --exploration")
+    return files, edit
+
+
+def _trainable(options: TrainOptions, prior: Prior, edit: Edit, init: Adapter | None) -> Editor:
+    source = generator("weights", options.seed)
+    if init:
+        lora.load(prior.unet, init.lora)
+    else:
+        gaussian = isinstance(options, RlOptions) and options.recipe == "paper"
+        lora.attach(prior.unet, options.targets, options.rank, source, gaussian)
+    tone = init.tone_module() if init else None
+    # Step-by-step rollouts start after the tone, so they could never teach it anything.
+    learns_tone = options.tone and not (isinstance(options, RlOptions) and options.group == 1)
+    if learns_tone:
+        tone = (tone or Tone(source)).requires_grad_()
+    return Editor(prior, edit, tone.to(prior.device) if tone else None)
+
+
+def _seen(datasets: list[Dataset], with_sources: bool, init: Adapter | None) -> dict[str, Tensor]:
+    seen = {"images": {image_id for data in datasets for image_id in data.ids}}
+    if with_sources:
+        seen["sources"] = {item.source for data in datasets for item in data.items}
+    for name, earlier in init.seen.items() if init else ():
+        if name in seen:
+            seen[name].update(earlier.tolist())
+    return {name: torch.tensor(sorted(values)) for name, values in seen.items()}
+
+
+def prepare(
+    options: TrainOptions,
+    folder: Path,
+    listing: Listing | None = None,
+    network: Callable[..., Any] | None = None,
+) -> Job:
+    device = hardware.pick_device(options.device)
+    dtype = hardware.pick_dtype(device, options.precision, training=True)
+    hardware.should_compile(options.compile, device, 0)
+    hardware.keep_freed_memory()
+
+    if on_sample := options.data is None and listing is None:
+        say("No --data: using the bundled sample and small models. A demonstration, no benchmark.")
+    listing = listing or discover(options.data or SAMPLE, options.class_names, options.download)
+    say(f"data: {listing}")
+    init = _read_init(options, folder)
+    choice: str | ClassifierSpec = options.classifier or (SAMPLE_CLASSIFIER if on_sample else CLIP)
+    if network is not None:
+        choice = ClassifierSpec(f"own:{type(network).__name__}", listing.classes)
+    elif init and init.classifier and options.classifier in (None, init.classifier.name):
+        choice = (
+            choice if init.classifier.kind == "function" and options.classifier else init.classifier
+        )
+    spec, positions = choose_classifier(choice, listing.classes, options.template)
+    if spec.kind == "function" and not isinstance(options, RlOptions):
+        raise UserError(f"no gradient passes through {spec.name}; train against it with train-rl")
+    if options.prompt == "oracle":
+        prompts_for(spec.classes, ORACLE_TEMPLATE)
+    if spec.needs_fitting:
+        check_trainable(listing)
+    split = for_training(listing, options.validation_size)
+    files, edit = _choose_edit(options, typical_side(split.train), init)
+
+    train = Dataset.checked(split.train, options.skip_unreadable)
+    held_out = Dataset.checked(split.validation, options.skip_unreadable)
+    reserved = f", {split.reserved:,} reserved for testing" if split.reserved else ""
+    say(f"kept: {len(train):,} to train on, {len(held_out):,} to validate on{reserved}")
+
+    fingerprint = digest(train.fingerprint(), held_out.fingerprint(), str(listing.classes))
+    if resuming := (folder / runs.CHECKPOINT).exists():
+        groups, header = read_archive(folder / runs.CHECKPOINT)
+        check_same_data(header, fingerprint, folder)
+        spec = replace(spec, probe=groups.get("probe", {}))
+    elif options.resume and not options.dry_run:
+        say(f"{folder} has no checkpoint yet, so the run starts from the beginning")
+
+    classifier = load_classifier(spec, device, dtype, network)
+    reward = None
+    if isinstance(options, RlOptions):
+        reward = Reward(options.reward, classifier, options.lpips_weight, device)
+    prior = files.load(device, dtype)
+    say(f"prior: {edit.prior} at {edit.size} px; classifier: {spec.name}; {device}, {dtype}")
+    if prior.text:  # a missing tokenizer should stop us before the run's folder is claimed
+        prior.text([options.prompt or ""], device)
+
+    size = load_size(edit, train.side, classifier.size)
+    loaders = [Loader(data, size, positions, device) for data in (train, held_out)]
+    if spec.needs_fitting:
+        spec = distributed.gathered(fit_probe(classifier, spec, loaders[0]))[0]
+        classifier.set_head(**spec.probe)
+    micro_batch = options.micro_batch or hardware.micro_batch_for(device, size, training=True)
+    job = Job(
+        options,
+        folder,
+        _trainable(options, prior, edit, init),
+        classifier,
+        spec,
+        loaders[0],
+        loaders[1],
+        min(micro_batch, -(-options.batch // distributed.world_size())),
+        _seen([train, held_out], split.reserved > 0, init),
+        fingerprint,
+        reward,
+        init,
+        on_sample,
+    )
+    if not resuming and job.budget_used(0) == 1:
+        raise UserError(
+            f"--queries won't cover a round and a validation of {validation.queries_needed(job):,}"
+            "; raise it, or lower --validation-size"
+        )
+    return job
