@@ -6,15 +6,40 @@ from typing import TYPE_CHECKING, Any
 from ggl.errors import UserError
 
 if TYPE_CHECKING:
-    from ggl.glasses import load
+    from ggl.api import evaluate, train_rl, train_sft
+    from ggl.glasses import Glasses, load
+    from ggl.lab.denoising import compare_denoising
+    from ggl.lab.sampling import Lab
     from ggl.prior import load_prior
+    from ggl.small_prior import load_denoiser
 
-__all__ = ["UserError", "load", "load_prior"]
-_HOMES = {"load": "ggl.glasses", "load_prior": "ggl.prior"}
+__all__ = [
+    "Glasses",
+    "Lab",
+    "UserError",
+    "compare_denoising",
+    "evaluate",
+    "load",
+    "load_denoiser",
+    "load_prior",
+    "train_rl",
+    "train_sft",
+]
+_HOMES = {
+    "Glasses": "glasses",
+    "Lab": "lab.sampling",
+    "compare_denoising": "lab.denoising",
+    "evaluate": "api",
+    "load": "glasses",
+    "load_denoiser": "small_prior",
+    "load_prior": "prior",
+    "train_rl": "api",
+    "train_sft": "api",
+}
 
 
 def __getattr__(name: str) -> Any:
     """Import torch on first use, so that the command line starts quickly."""
     if name not in _HOMES:
         raise AttributeError(f"module 'ggl' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(f"ggl.{_HOMES[name]}"), name)

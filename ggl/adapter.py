@@ -15,11 +15,11 @@ from ggl.data.listing import Class
 from ggl.data.names import match_classes
 from ggl.editor import Editor
 from ggl.errors import UserError
-from ggl.hub import CLASSIFIER_NAME, absolute_classifier
+from ggl.hub import ASSETS, CLASSIFIER_NAME, absolute_classifier, same_model
 from ggl.nets.weights import check_tensors
 from ggl.policy import Policy
 from ggl.prior import PriorFiles
-from ggl.settings import ASSETS, FUNCTION_NAME, STABLE_DIFFUSION, Edit, default_edit
+from ggl.settings import FUNCTION_NAME, STABLE_DIFFUSION, Edit, default_edit
 from ggl.tone import Tone
 
 
@@ -56,10 +56,12 @@ class Adapter:
     def tone_module(self) -> Tone | None:
         if not self.tone:
             return None
-        tone = Tone(torch.Generator()).requires_grad_(False)
+        tone = Tone(torch.Generator())
+        if "focus" in self.tone:
+            tone.add_focus()
         check_tensors(tone.state_dict(), self.tone, "the adapter's tone")
         tone.load_state_dict(self.tone)
-        return tone
+        return tone.requires_grad_(False)
 
     def editor(self, device: torch.device, dtype: torch.dtype) -> Editor:
         """An editor with the LoRA merged into the prior, so that it costs nothing to run."""
@@ -113,17 +115,27 @@ def read_adapter(run: str | Path) -> Adapter:
 
 
 def choose_classifier(
-    choice: str | ClassifierSpec, classes: list[Class], template: str | None
+    choice: str | ClassifierSpec,
+    classes: list[Class],
+    template: str | None,
+    earlier: ClassifierSpec | None = None,
 ) -> tuple[ClassifierSpec, dict[str, int]]:
-    """A new classifier over `classes`, or a run's own; and where each class is among its logits."""
+    """A new classifier over `classes`, or a run's own; and where each class is among its logits.
+
+    `earlier` is the classifier of a run at hand. It lends a probe its head, and the user's own
+    code the order of its classes, which this data may not show.
+    """
     spec = choice if isinstance(choice, ClassifierSpec) else None
     if isinstance(choice, str) and CLASSIFIER_NAME.fullmatch(choice):
         spec = ClassifierSpec(absolute_classifier(choice), classes)
+        if earlier and earlier.probe and same_model(earlier.name, spec.name):
+            spec = replace(earlier, name=spec.name)
     elif isinstance(choice, str) and (Path(choice).exists() or choice in shipped_glasses()):
         with suppress(UserError):
             spec = read_adapter(choice).classifier
-    elif isinstance(choice, str) and FUNCTION_NAME.fullmatch(choice):
-        spec = ClassifierSpec(choice, classes)
+    elif isinstance(choice, str) and (FUNCTION_NAME.fullmatch(choice) or choice.startswith("own:")):
+        keeps_order = earlier and earlier.is_users_code
+        spec = ClassifierSpec(choice, earlier.classes if earlier and keeps_order else classes)
     if spec is None:
         raise UserError(
             f"--classifier {choice} is not a run, and names no kind; "

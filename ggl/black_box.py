@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ggl.data.listing import Class
 from ggl.errors import UserError
@@ -76,6 +76,12 @@ def reward_function(name: str) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     return reward
 
 
+def _log_if_probabilities(scores: Tensor) -> Tensor:
+    if (scores >= 0).all() and ((scores.sum(1) - 1).abs() < 0.01).all():
+        return scores.clamp(min=_LEAST_PROBABILITY).log()
+    return scores
+
+
 def as_logits(name: str, answer: np.ndarray, count: int, classes: Sequence[Class]) -> Tensor:
     """From logits, probabilities, or one label an image: a class's place, id or name."""
     if answer.shape == (count,):
@@ -91,10 +97,8 @@ def as_logits(name: str, answer: np.ndarray, count: int, classes: Sequence[Class
         chosen = torch.tensor([places[label] for label in answer.tolist()])
         return _LABEL_LOGIT * torch.nn.functional.one_hot(chosen, len(classes)).float()
     wanted = f"scores [{count}, {len(classes)}] or one label an image"
-    scores = _numbers(name, answer, (count, len(classes)), wanted)
-    if (scores >= 0).all() and ((scores.sum(1) - 1).abs() < 0.01).all():
-        return scores.clamp(min=_LEAST_PROBABILITY).log()
-    return scores
+    width = max(len(classes), answer.shape[-1] if answer.ndim == 2 else 0)
+    return _log_if_probabilities(_numbers(name, answer, (count, width), wanted))
 
 
 def classifier_function(name: str, classes: Sequence[Class]) -> Callable[[Tensor], Tensor]:
@@ -102,5 +106,31 @@ def classifier_function(name: str, classes: Sequence[Class]) -> Callable[[Tensor
 
     def classify(images: Tensor) -> Tensor:
         return as_logits(name, _ask(name, function, images), len(images), classes).to(images.device)
+
+    return classify
+
+
+def own_classifier(
+    network: Callable[..., Any], classes: Sequence[Class]
+) -> Callable[[Tensor], Tensor]:
+    """A program's module or function. Gradients pass through it, if they are needed and can."""
+    name = "the classifier"
+    weights = network.parameters() if isinstance(network, nn.Module) else ()
+    like = next(iter(weights), torch.empty(0))
+
+    def classify(images: Tensor) -> Tensor:
+        answer = network(images.to(like).clone(memory_format=torch.contiguous_format))
+        answer = getattr(answer, "logits", answer)  # as transformers' models return them
+        if images.requires_grad and not getattr(answer, "requires_grad", False):
+            raise UserError(f"no gradient passes through {name}; train against it with train_rl")
+        if not isinstance(answer, Tensor) or answer.ndim == 1:
+            answer = answer.numpy(force=True) if isinstance(answer, Tensor) else np.asarray(answer)
+            return as_logits(name, answer, len(images), classes).to(images.device)
+        if answer.ndim != 2 or len(answer) != len(images) or answer.shape[1] < len(classes):
+            raise UserError(
+                f"{name} returned {list(answer.shape)} for {len(images)} images; return scores "
+                f"[{len(images)}, {len(classes)}]"
+            )
+        return _log_if_probabilities(answer.to(images))
 
     return classify

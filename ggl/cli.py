@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 
+from ggl import distributed
 from ggl.errors import UserError
 
 COMMANDS = {
@@ -62,7 +63,10 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         if command not in COMMANDS:
             raise UserError(f"no command {command}; choose from {', '.join(COMMANDS)}")
-        importlib.import_module(f"ggl.commands.{command.replace('-', '_')}").main(rest)
+        if distributed.world_size() > 1 and not command.startswith(("train", "evaluate")):
+            raise UserError(f"{command} runs as one process; start it without torchrun")
+        with distributed.joined():
+            importlib.import_module(f"ggl.commands.{command.replace('-', '_')}").main(rest)
     except KeyboardInterrupt as interrupt:
         again = "add --resume" if command.startswith("train") else "run the same command"
         print(f"ggl: stopped; {_KEPT}. To continue, {again}", file=sys.stderr)

@@ -13,11 +13,15 @@ class PixelCodec(nn.Module):
     lossless = True
     scale = 1  # image pixels to a side of one state cell
 
+    def __init__(self, channels: int = 3) -> None:
+        super().__init__()
+        self.is_grey = channels == 1
+
     def encode(self, images: Tensor, noise: Draw | None = None) -> Tensor:
-        return 2 * images - 1
+        return 2 * (images.mean(1, keepdim=True) if self.is_grey else images) - 1
 
     def decode(self, x: Tensor) -> Tensor:
-        return (x + 1) / 2
+        return (x.expand(-1, 3, -1, -1) + 1) / 2
 
 
 class LatentCodec(nn.Module):

@@ -14,6 +14,15 @@ def say(message: str) -> None:
         sys.stdout.flush()
 
 
+def aligned(lines: list[list[str]]) -> str:
+    """A table, with its first column to the left and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join(
+        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]).rstrip()
+        for line in lines
+    )
+
+
 def progress(description: str, total: float, **options: Any) -> tqdm:
     """A bar that appears only if the work is slow, and doesn't flood a log file."""
     live = sys.stdout.isatty()

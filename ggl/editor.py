@@ -20,10 +20,11 @@ from ggl.settings import CIFAR_PRIOR, SMALL_IMAGE, STABLE_DIFFUSION, Edit, Optio
 from ggl.tone import Tone
 
 _LARGEST_PIXEL_SIZE = 128  # attention over more pixels than this is too slow for a default
-_LARGEST_FOR_A_BLACK_BOX = 512  # we can't know what size it wants
+_LARGEST_FOR_A_BLACK_BOX = 512
 
 
 class Start(NamedTuple):
+    originals: Tensor
     images: Tensor  # after the tone, at the input's size
     x0: Tensor  # the same, in the prior's space
     x: Tensor  # the sampler's first state
@@ -82,14 +83,15 @@ class Editor:
         given = text(prompts, device) if text and any(prompts) else None
         return guided(self._network, given, empty, guidance)
 
-    def start(self, images: Tensor, noise: Noise) -> Start:
-        images = self.tone(images) if self.tone else images
+    def start(self, originals: Tensor, noise: Noise) -> Start:
+        images = self.tone(originals) if self.tone else originals
         working = resized(images, (self.edit.size, self.edit.size))
         # The tone learns through `finish`; a gradient through the VAE's encoder isn't worth it.
         working = working if self.prior.codec.lossless else working.detach()
         x0 = self.encode(working, None if self.restores else noise)
         noised = self.prior.schedule.noised(x0, self.times[0])
-        return Start(images, x0, noised.mean if self.restores else noised.sample(noise(x0)))
+        x = noised.mean if self.restores else noised.sample(noise(x0))
+        return Start(originals, images, x0, x)
 
     def steps(
         self, x: Tensor, noise: Noise, prompts: Prompts = None, min_std: float = 0.0, first: int = 0
@@ -103,6 +105,9 @@ class Editor:
             return resized(self.decode(x), size).clamp(0, 1)
         # Only the difference is applied, so neither the VAE nor the working size costs detail.
         change = self.decode(x) - self.decode(start.x0)
+        if self.tone:
+            before = resized(start.images, change.shape[2:])
+            change = self.tone.refocused(start.originals, before, change)
         return (start.images + resized(change, size)).clamp(0, 1)
 
     def __call__(
@@ -131,9 +136,12 @@ def default_prior(options: Options, side: int) -> tuple[PriorFiles, int]:
     return files, files.native_size if files.vae else max(files.native_size, fitted)
 
 
-def load_size(edit: Edit, image_side: int, classifier_size: int | None) -> int:
+def load_size(edit: Edit | None, image_side: int, classifier_size: int | None) -> int:
     """The side at which images are loaded: enough for the prior and for the classifier."""
-    return max(edit.size, min(image_side, classifier_size or _LARGEST_FOR_A_BLACK_BOX))
+    working = edit.size if edit else 0
+    if classifier_size is None:  # a user's own may take nothing but its data's size
+        return min(image_side, max(working, _LARGEST_FOR_A_BLACK_BOX))
+    return max(working, min(image_side, classifier_size))
 
 
 def with_flags(edit: Edit, options: Options) -> Edit:
@@ -146,8 +154,7 @@ def with_flags(edit: Edit, options: Options) -> Edit:
 
 
 def check_edit(edit: Edit, files: PriorFiles, oracle: bool = False) -> None:
-    if (edit.prompt or oracle) and not files.takes_prompts:
-        raise UserError(f"{edit.prior} takes no prompt; drop --prompt or use Stable Diffusion")
+    files.check_prompt("oracle" if oracle else edit.prompt)
     if edit.size % files.size_multiple:
         raise UserError(f"--size {edit.size} won't fit; use a multiple of {files.size_multiple}")
     times = files.schedule.times(edit.steps, edit.strength, direct=edit.recipe == "restore")

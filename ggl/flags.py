@@ -8,20 +8,22 @@ from typing import TypeVar
 import tyro
 
 from ggl.errors import UserError
+from ggl.help import help_text
 
 T = TypeVar("T")
 
 
 def parse(kind: type[T], arguments: list[str], program: str, defaults: T | None = None) -> T:
+    if {"-h", "--help"} & set(arguments):
+        print(help_text(kind, program, defaults))
+        raise SystemExit(0)
     panel = io.StringIO()
     try:
         with redirect_stderr(panel):
             return tyro.cli(
                 kind, args=arguments, prog=program, default=defaults or tyro.MISSING_NONPROP
             )
-    except SystemExit as stop:
-        if not stop.code:
-            raise
+    except SystemExit:
         words = re.sub(r"\x1b\[[\d;]*m|[\u2500-\u257f]", " ", panel.getvalue()).split()
         reason = " ".join(words).partition(" For full helptext")[0]
         raise UserError(f"{reason}; see {program} --help") from None

@@ -8,6 +8,8 @@ from typing import Any
 from ggl.errors import UserError
 
 CLASSIFIER_NAME = re.compile(r"(clip|open_clip|timm|hf|probe):(.+?)(?:@([1-9]\d*))?")
+ASSETS = Path(__file__).parent / "assets"
+PRIOR_FILE = "prior.safetensors"  # in a run of train-prior
 PICKLE_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth", ".pkl")
 PICKLE_REMEDY = "pickles can run code and are never opened; get or convert a .safetensors copy"
 
@@ -23,7 +25,23 @@ def check_model_name(name: str) -> None:
 
 def absolute_name(name: str) -> str:
     """A model name that means the same from any working directory."""
-    return str(Path(name).resolve()) if Path(name).exists() else name
+    return str(Path(name).resolve()) if Path(name).exists() and not _is_shipped(name) else name
+
+
+def _is_shipped(name: str) -> bool:
+    """A folder of data may share a name with what we ship, such as mnist."""
+    ships = any(path.stem == name for path in ASSETS.rglob("*.safetensors"))
+    return ships and not any(Path(name).glob("*.safetensors"))
+
+
+def own_prior_file(name: str) -> Path | None:
+    """The file behind a shipped prior or a run of train-prior; or `name`, if it is a file."""
+    path = ASSETS / "priors" / f"{name}.safetensors" if _is_shipped(name) else Path(name)
+    if found := [file for file in (path, path / PRIOR_FILE) if file.is_file()]:
+        return found[0]
+    if _is_shipped(name) or (path / "checkpoint.safetensors").is_file():
+        raise UserError(f"{name} holds no prior; give a model, or a finished run of train-prior")
+    return None
 
 
 def absolute_classifier(name: str) -> str:

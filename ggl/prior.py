@@ -1,7 +1,7 @@
 """A frozen diffusion model: UNet, schedule, codec and, if it takes prompts, text conditioning."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +10,22 @@ from torch import Tensor, nn
 
 from ggl import hardware, lora
 from ggl.codec import LatentCodec, PixelCodec
-from ggl.conditioning import TextConditioning
+from ggl.conditioning import Embed, TextConditioning, clip_text, one_hot, saved_text, t5_text
 from ggl.diffusion.schedule import Schedule
 from ggl.errors import UserError
 from ggl.hub import PICKLE_SUFFIXES, check_model_name, model_folder, read_json, weights_file
 from ggl.nets import single_file
 from ggl.nets.config import UNetConfig, VAEConfig, refuse_unsupported
+from ggl.nets.floyd import FloydUNet
+from ggl.nets.small_unet import SIZE_MULTIPLE, SmallDDPM
 from ggl.nets.unet import UNet
 from ggl.nets.vae import VAE
 from ggl.nets.weights import fill, read_tensors
 from ggl.settings import STABLE_DIFFUSION
+from ggl.small_prior import read_small_prior
 
 _CONFIGS = ["config.json", "scheduler_config.json", "*/config.json", "scheduler/*", "tokenizer/*"]
+_T5_FILES = ["tokenizer/*", "text_encoder/*.json", "text_encoder/model-*.safetensors"]
 _STEMS = {
     "unet": "diffusion_pytorch_model",
     "vae": "diffusion_pytorch_model",
@@ -31,7 +35,7 @@ _STEMS = {
 
 @dataclass
 class Prior:
-    unet: UNet
+    unet: UNet | SmallDDPM
     schedule: Schedule
     codec: PixelCodec | LatentCodec
     text: TextConditioning | None
@@ -39,6 +43,11 @@ class Prior:
     @property
     def device(self) -> torch.device:
         return self.schedule.alpha_bars.device
+
+    @property
+    def size(self) -> int:
+        """The side of the images that it was trained on."""
+        return self.unet.config.sample_size * self.codec.scale
 
 
 class PriorFiles:
@@ -48,6 +57,17 @@ class PriorFiles:
         check_model_name(name)
         self.name = name
         self._single: dict[str, single_file.Part] = {}
+        self._small = small = read_small_prior(name)
+        self.vae: VAEConfig | None = None
+        if small is None:
+            self._read_configs(name)
+            return
+        if small.scheduler is None:
+            raise UserError(f"{name} only denoises; for a prior, train with --kind class or time")
+        self.schedule, self.takes_prompts = Schedule(small.scheduler), bool(small.classes)
+        self.native_size, self.size_multiple = small.config.sample_size, SIZE_MULTIPLE
+
+    def _read_configs(self, name: str) -> None:
         if Path(name).is_file():
             self._single = single_file.read_single_file(Path(name))  # mapped, not yet read
             self.configs = {part: config for part, (config, _) in self._single.items()}
@@ -69,15 +89,21 @@ class PriorFiles:
         self.takes_prompts = self.unet.context_width is not None
         if Path(name).is_dir():
             for part, sub in self._parts.items():
-                if any(path.suffix in PICKLE_SUFFIXES for path in Path(name, sub).iterdir()):
+                is_t5 = part == "text_encoder" and self.unet.text_width  # which may never load
+                if not is_t5 and any(
+                    p.suffix in PICKLE_SUFFIXES for p in Path(name, sub).iterdir()
+                ):
                     weights_file(Path(name, sub), _STEMS[part])  # refuse pickles now, not later
-        if self.takes_prompts and not (self.vae and "text_encoder" in self.configs):
+        is_latent = self.takes_prompts and not self.unet.text_width
+        if is_latent and not (self.vae and "text_encoder" in self.configs):
             raise UserError(f"{name} lacks its vae or text_encoder folder; give a complete model")
         scale = 2 ** (len(self.vae.widths) - 1) if self.vae else 1
         self.native_size = self.unet.sample_size * scale
         self.size_multiple = 2 ** (len(self.unet.widths) - 1) * scale
 
     def tensors(self, part: str) -> dict[str, Tensor]:
+        if self._small:
+            return self._small.weights
         if self._single:
             return self._single[part][1]
         sub, stem = self._parts[part], _STEMS[part]
@@ -117,36 +143,65 @@ class PriorFiles:
                 f"prompts need a tokenizer; put SD 1.5's tokenizer folder in or beside {self.name}"
             ) from error
 
+    def _network(self) -> UNet | SmallDDPM:
+        with torch.device("meta"):
+            if self._small:
+                return SmallDDPM(self._small.config, self.schedule)
+            return FloydUNet(self.unet) if self.unet.text_width else UNet(self.unet)
+
+    def _embed(self, embeddings: Path | None) -> Embed | None:
+        if embeddings:
+            if self._small or not self.unet.context_width:
+                raise UserError(f"{self.name} takes no text; drop --embeddings")
+            return saved_text(embeddings, self.unet.text_width or self.unet.context_width)
+        if not self.takes_prompts:
+            return None
+        if self._small:
+            return one_hot(self._small.classes)
+        if self.unet.text_width:
+            return t5_text(partial(model_folder, self.name, _T5_FILES))
+        return clip_text(self.text_encoder, self.tokenizer)
+
+    def check_prompt(self, prompt: str) -> None:
+        if prompt and not self.takes_prompts:
+            raise UserError(f"{self.name} takes no prompt; drop --prompt or use Stable Diffusion")
+
     def check_lora(self, tensors: dict[str, Tensor]) -> None:
         """Find a LoRA that doesn't fit, without loading weights."""
         if tensors:
-            with torch.device("meta"):
-                lora.load(UNet(self.unet), tensors)
+            lora.load(self._network(), tensors)
 
     def load(
-        self, device: torch.device, dtype: torch.dtype, merged: dict[str, Tensor] | None = None
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        merged: dict[str, Tensor] | None = None,
+        embeddings: Path | None = None,
     ) -> Prior:
         """The prior, with the LoRA tensors `merged` folded into its weights."""
-        with torch.device("meta"):
-            unet, vae = UNet(self.unet), VAE(self.vae) if self.vae else None
+        unet, embed = self._network(), self._embed(embeddings)
         fill(unet, self.tensors("unet"), f"the UNet of {self.name}")
         lora.load(unet, merged or {})
         lora.merge(unet)
         hardware.place(unet, device, dtype)
-        if vae:
+        codec: PixelCodec | LatentCodec = PixelCodec(unet.config.channels)
+        if self.vae:
+            with torch.device("meta"):
+                vae = VAE(self.vae)
             fill(vae, self.tensors("vae"), f"the VAE of {self.name}")
             hardware.place(vae, device, dtype)
-        text = None
-        if self.takes_prompts:
-            text = TextConditioning(self.text_encoder, cache(self.tokenizer))
-        return Prior(
-            unet, self.schedule.to(device), LatentCodec(vae) if vae else PixelCodec(), text
-        )
+            codec = LatentCodec(vae)
+        text = TextConditioning(embed) if embed else None
+        return Prior(unet, self.schedule.to(device), codec, text)
 
 
 def load_prior(
-    name: str | Path, device: str | torch.device = "auto", dtype: torch.dtype | None = None
+    name: str | Path,
+    device: str | torch.device = "auto",
+    dtype: torch.dtype | None = None,
+    embeddings: str | Path | None = None,
 ) -> Prior:
-    """Load a prior from a hub name, a diffusers-layout folder or a single SD 1.x file."""
+    """Load a prior from a hub name, a diffusers folder, an SD 1.x file, a run, or mnist."""
     chosen = hardware.pick_device(device)
-    return PriorFiles(str(name)).load(chosen, dtype or hardware.pick_dtype(chosen))
+    saved = Path(embeddings) if embeddings else None
+    return PriorFiles(str(name)).load(chosen, dtype or hardware.pick_dtype(chosen), None, saved)

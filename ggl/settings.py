@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from ggl.errors import UserError
-from ggl.hub import CLASSIFIER_NAME, absolute_classifier, absolute_name, check_model_name
+from ggl.hub import ASSETS, CLASSIFIER_NAME, absolute_classifier, absolute_name, check_model_name
 
 STABLE_DIFFUSION = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 CIFAR_PRIOR = "google/ddpm-cifar10-32"
 SMALL_IMAGE = 64  # up to this many pixels a side, the CIFAR prior is the default
 CLIP = "clip:openai/clip-vit-base-patch16"
 SAMPLE_CLASSIFIER = "probe:facebook/dinov2-small@112"
-ASSETS = Path(__file__).parent / "assets"
 SAMPLE = ASSETS / "sample.npz"
 TEMPLATE = "An image of {name}"
 ORACLE_TEMPLATE = "A clear photo of {name}"
@@ -50,7 +49,7 @@ GROUPS = {
 
 _ABOVE_ZERO = {"minutes", "epochs", "updates", "size", "steps", "rank", "lr", "batch", "limit"}
 _ABOVE_ZERO |= {"micro_batch", "validation_size", "validations", "last_steps", "ppo_epochs", "clip"}
-_ABOVE_ZERO |= {"group", "queries"}
+_ABOVE_ZERO |= {"group", "queries", "count", "width", "sigma"}
 
 
 @dataclass(frozen=True)
@@ -68,23 +67,13 @@ class Edit:
 
 
 @dataclass(frozen=True)
-class CommonOptions:
-    data: Path | None = None
-    """A folder, .csv or .npz file of labelled images."""
-    class_names: Path | None = None
-    """A file of id,name lines, or of one name a line."""
-    download: bool = False
-    """Fetch CIFAR-10 or MNIST into --data, a folder named cifar10 or mnist."""
-    skip_unreadable: bool = False
-    """Leave out broken images, and count them."""
+class DeviceOptions:
     seed: int = 0
     micro_batch: int | None = None
     """Images a pass. Lower it to save memory; it doesn't change the result."""
     device: str = "auto"
     """auto, cpu, mps, cuda or cuda:N."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    compile: Literal["auto", "on", "off"] = "auto"
-    """auto compiles when the job is long enough to repay it."""
 
     def check(self) -> None:
         for field in fields(self):
@@ -94,8 +83,25 @@ class CommonOptions:
                     raise UserError(f"{flag} {value} is impossible; give a number from 0 up")
                 if value == 0 and field.name in _ABOVE_ZERO:
                     raise UserError(f"{flag} 0 is impossible; give a number above 0")
-                if value > 1 and field.name in ("strength", "eta"):
+                if value > 1 and field.name in ("strength", "eta", "label_dropout"):
                     raise UserError(f"{flag} {value} is impossible; give a number from 0 to 1")
+
+
+@dataclass(frozen=True)
+class CommonOptions(DeviceOptions):
+    data: Path | None = None
+    """A folder, .csv or .npz file of labelled images."""
+    class_names: Path | None = None
+    """A file of id,name lines, or of one name a line."""
+    download: bool = False
+    """Fetch CIFAR-10 or MNIST into --data, a folder named cifar10 or mnist."""
+    skip_unreadable: bool = False
+    """Leave out broken images, and count them."""
+    compile: Literal["auto", "on", "off"] = "auto"
+    """auto compiles when the job is long enough to repay it."""
+
+    def check(self) -> None:
+        super().check()
         if self.data and not self.download and not self.data.exists():
             raise UserError(f"--data {self.data} does not exist; check the path")
 
@@ -172,6 +178,14 @@ class LoopOptions(CommonOptions):
         """Whether the rate warms up and then falls to zero, or stays level."""
         return True
 
+    @property
+    def warmup_updates(self) -> int:
+        return 20
+
+    def rate_for(self, parameter: str) -> float:
+        """The learning rate at its height."""
+        return self.lr
+
     def usual_length(self, on_sample: bool) -> dict[str, Any]:
         return {"epochs": 5.0}
 
@@ -197,7 +211,7 @@ class TrainOptions(LoopOptions, Options):
     targets: Literal["attention", "wide"] = "wide"
     """The layers that get a LoRA. wide adds convolutions."""
     tone: bool = True
-    """Learn a gain and offset for each image, applied before the network."""
+    """Learn a gain and an offset for each image and, by PPO, a focus."""
     pixel_weight: float = 5.0
     """The weight of the distance to the clean image. Needs --degrade."""
     augment: bool = False
@@ -264,10 +278,10 @@ class RlOptions(TrainOptions):
     """What should rise: log-prob, logit, margin, probability, or your module:function."""
     queries: int | None = None
     """Stop before the classifier and the reward have seen more images than this."""
-    group: int = 8
+    group: int = 4
     """Rollouts an image, in opposite pairs. 1 is the paper's way, with no tone or pixel loss."""
-    exploration: float = 0.1
-    """How far a rollout strays, as a share of the image's contrast; under --group 1, in pixels."""
+    exploration: float = 0.3
+    """How far a rollout strays along each direction, as a share; under --group 1, in pixels."""
     lpips_weight: float = 0.0
     """The penalty on perceptual drift."""
     kl_weight: float = 0.0
@@ -276,6 +290,13 @@ class RlOptions(TrainOptions):
     """PPO's clip range."""
     ppo_epochs: int = 1
     """Updates a round."""
+
+    @property
+    def warmup_updates(self) -> int:
+        return 5 if self.group > 1 else super().warmup_updates
+
+    def rate_for(self, parameter: str) -> float:
+        return self.lr * (4 if parameter.startswith("tone.") else 1)  # few weights, so little noise
 
     def usual_length(self, on_sample: bool) -> dict[str, Any]:
         if self.queries:

@@ -7,7 +7,7 @@ import argparse
 from dataclasses import replace
 
 from ggl.adapter import read_adapter
-from ggl.settings import ASSETS
+from ggl.hub import ASSETS
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -102,9 +102,9 @@ def load_classifier(
     dtype: torch.dtype,
     network: Callable[[Tensor], Tensor] | None = None,
 ) -> Classifier:
-    """`network`, if there is one, is used as it is. A probe that needs fitting has no head yet."""
+    """`network` replaces the one that `spec` names. A probe that needs fitting has no head yet."""
     if network is not None:
-        return Classifier(network, dtype)
+        return Classifier(black_box.own_classifier(network, spec.classes), dtype)
     if spec.kind == "own":
         raise UserError(
             f"these glasses were trained against a program's own {spec.name[4:]}; pass that "

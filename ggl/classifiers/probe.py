@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ggl import hardware
+from ggl import distributed, hardware
 from ggl.classifiers.classifier import Classifier
 from ggl.classifiers.spec import ClassifierSpec
 from ggl.console import progress
@@ -50,10 +50,15 @@ def fit_probe(classifier: Classifier, spec: ClassifierSpec, loader: Loader) -> C
         loader.device, max(classifier.size or 0, loader.size), False
     )
     with progress("fitting the probe", len(items)) as bar:
-        for batch in map(loader, loader.spans(count)):
+        for batch in loader.batches(distributed.share(loader.spans(count))):
             features.append(classifier.features(batch.images).cpu())
             labels.append(batch.labels.cpu())
-            bar.update(len(batch.ids))
-    head = fit_head(torch.cat(features), torch.cat(labels), len(spec.classes))
+            bar.update(len(batch.ids) * distributed.world_size())
+    everyone = distributed.gathered((features, labels))
+    whole = [
+        torch.cat([part for own in column for part in own])
+        for column in zip(*everyone, strict=True)
+    ]
+    head = distributed.gathered(fit_head(whole[0], whole[1], len(spec.classes)))[0]
     classifier.set_head(**head)
     return replace(spec, probe=head)

@@ -46,13 +46,21 @@ class ClassifierSpec:
     def has_own_head(self) -> bool:
         return self.kind in ("timm", "hf")
 
+    @property
+    def is_users_code(self) -> bool:
+        return self.kind in ("own", "function")
+
+    def name_of(self, output: int) -> str:
+        """A pretrained head may have more outputs than the data has classes."""
+        return str(self.classes[output]) if output < len(self.classes) else "(another class)"
+
     def same_as(self, other: "ClassifierSpec") -> bool:
         heads = zip(self.probe.values(), other.probe.values(), strict=False)
         return self.template == other.template and all(a.equal(b) for a, b in heads)
 
     def check(self) -> None:
         """Find what mistakes can be found before any weights load."""
-        if self.kind in ("own", "function"):
+        if self.is_users_code:
             return
         check_model_name(self.model)
         if self.pixels and self.kind != "probe":
@@ -61,3 +69,8 @@ class ClassifierSpec:
             raise UserError("the data has only one class; --data should hold a folder for each")
         if self.kind in ("clip", "open_clip"):
             prompts_for(self.classes, self.template)
+
+
+def own_name(network: object) -> str:
+    """The name of a module or function that a program passes."""
+    return f"own:{getattr(network, '__name__', type(network).__name__)}"

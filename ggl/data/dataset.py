@@ -2,10 +2,11 @@
 
 import os
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import NamedTuple
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from ggl.console import progress, say
-from ggl.data.images import decode
+from ggl.data.images import decode, squashed, stored_size
 from ggl.data.listing import Item
 from ggl.digest import digest
 from ggl.errors import UserError
@@ -21,6 +22,21 @@ from ggl.errors import UserError
 _WORKERS = min(8, os.cpu_count() or 1)
 _CHUNK = 256
 _THREADS_PAY_ABOVE = 64  # pixels a side; for smaller images the interpreter is the bottleneck
+_KEPT_BYTES = 2**28  # of shrunk photos a loader, so that the next row or epoch needn't decode them
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+
+def ahead(function: Callable[[A], B], arguments: Iterable[A]) -> Iterator[B]:
+    """`map`, with the next result computed in a thread while the caller uses this one."""
+    with ThreadPoolExecutor(1) as thread:
+        waiting = []
+        for argument in arguments:
+            waiting.append(thread.submit(function, argument))
+            if len(waiting) == 2:
+                yield waiting.pop(0).result()
+        yield from (last.result() for last in waiting)
 
 
 class Batch(NamedTuple):
@@ -43,18 +59,37 @@ def content_id(pixels: np.ndarray) -> int:
     return digest(str(pixels.shape), pixels.tobytes())
 
 
-def _inspect(item: Item) -> tuple[int, int] | UserError:
+def as_tensor(pixels: np.ndarray, device: torch.device) -> Tensor:
+    """From uint8 [B, H, W, 3] to floats [B, 3, H, W] in [0, 1]."""
+    return torch.from_numpy(pixels).to(device).permute(0, 3, 1, 2) / 255
+
+
+def image_tensor(image: Image.Image) -> Tensor:
+    """An RGB image as floats [3, H, W] in [0, 1]."""
+    return as_tensor(np.array(image)[None], torch.device("cpu"))[0]
+
+
+def as_pixels(images: Tensor) -> np.ndarray:
+    """From floats [..., 3, H, W] in [0, 1] to uint8 [..., H, W, 3]."""
+    levels = (images.detach().float() * 255).round_().clamp_(0, 255).byte()
+    return levels.movedim(-3, -1).cpu().numpy()
+
+
+def _inspect(item: Item) -> int | UserError:
     try:
         image = decode(item)
     except UserError as error:
         return error
-    return content_id(np.asarray(image)), max(image.size)
+    return digest(str((image.height, image.width, 3)), image.tobytes())  # content_id, less a copy
 
 
 def typical_side(items: Sequence[Item]) -> int:
     """The median longer side of a few images, spread over the set."""
-    found = map(_inspect, items[:: max(1, len(items) // 9)])
-    return statistics.median_low([r[1] for r in found if not isinstance(r, UserError)] or [1])
+    sides = []
+    for item in items[:: max(1, len(items) // 9)]:
+        with suppress(UserError):
+            sides.append(max(stored_size(item.path) if item.array is None else decode(item).size))
+    return statistics.median_low(sides or [1])
 
 
 @dataclass
@@ -74,7 +109,7 @@ class Dataset:
                 for item, result in zip(chunk, mapper(_inspect, chunk), strict=True):
                     if not isinstance(result, UserError):
                         kept.append(item)
-                        ids.append(result[0])
+                        ids.append(result)
                     elif not skip_unreadable:
                         raise UserError(f"{result}, or pass --skip-unreadable")
                     else:
@@ -99,19 +134,36 @@ class Loader:
     size: int  # images are squashed to size x size, as in the paper
     positions: Mapping[str, int]  # each class id's place among the classifier's outputs
     device: torch.device
+    _kept: dict[Item, np.ndarray] = field(default_factory=dict, init=False, repr=False)
 
     def _pixels(self, item: Item) -> np.ndarray:
-        return np.asarray(decode(item).resize((self.size, self.size), Image.Resampling.BILINEAR))
+        if item in self._kept:
+            return self._kept[item]
+        image = decode(item)
+        pixels = np.asarray(squashed(image, self.size))
+        shrunk = image.width * image.height > self.size**2
+        if shrunk and item.array is None and len(self._kept) * pixels.nbytes < _KEPT_BYTES:
+            self._kept[item] = pixels
+        return pixels
+
+    def _stack(self, indices: Sequence[int]) -> np.ndarray:
+        with ThreadPoolExecutor(_WORKERS) as pool:
+            mapper = pool.map if self.data.side > _THREADS_PAY_ABOVE else map
+            return np.stack(list(mapper(self._pixels, [self.data.items[i] for i in indices])))
+
+    def _batch(self, indices: Sequence[int], pixels: np.ndarray) -> Batch:
+        labels = [self.positions[self.data.items[index].label] for index in indices]
+        ids = [self.data.ids[index] for index in indices]
+        return Batch(as_tensor(pixels, self.device), torch.tensor(labels, device=self.device), ids)
 
     def __call__(self, indices: Iterable[int]) -> Batch:
         chosen = list(indices)
-        items = [self.data.items[index] for index in chosen]
-        with ThreadPoolExecutor(_WORKERS) as pool:
-            mapper = pool.map if self.data.side > _THREADS_PAY_ABOVE else map
-            pixels = np.stack(list(mapper(self._pixels, items)))
-        images = torch.from_numpy(pixels).to(self.device).permute(0, 3, 1, 2) / 255
-        labels = torch.tensor([self.positions[item.label] for item in items], device=self.device)
-        return Batch(images, labels, [self.data.ids[index] for index in chosen])
+        return self._batch(chosen, self._stack(chosen))
+
+    def batches(self, groups: Sequence[Sequence[int]]) -> Iterator[Batch]:
+        """A batch for each group of indices. The next is decoded while the caller works."""
+        read = ahead if self.data.side > _THREADS_PAY_ABOVE else map
+        return map(self._batch, groups, read(self._stack, groups))
 
     def spans(self, batch: int) -> list[range]:
         count = len(self.data)

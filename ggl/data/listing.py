@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -36,6 +36,10 @@ class Class(NamedTuple):
         return self.name or self.id
 
 
+class Rows(Protocol):
+    def __getitem__(self, row: int, /) -> np.ndarray: ...
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Item:
     path: str
@@ -43,7 +47,7 @@ class Item:
     source: int  # shared by all corrupted copies of one picture
     corruption: str = ""
     severity: int = 0
-    array: np.ndarray | None = None  # for images that are rows of one file
+    array: Rows | None = None  # for images that are rows of one file, or of a torch Dataset
     row: int = 0
 
     def __str__(self) -> str:

@@ -2,7 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
+
+import torch
 
 from ggl.data.listing import Item, Listing
 from ggl.digest import digest
@@ -57,6 +60,17 @@ def for_training(listing: Listing, validation_size: int) -> TrainingSplit:
     else:  # a lone val folder is the test set, as in ImageNet
         train, validation = hold_out(train, VALIDATION_SHARE, validation_size)
     return TrainingSplit(train, subset(validation, validation_size), len(reserved))
+
+
+@lru_cache(maxsize=2)
+def _epoch_order(seed: int, epoch: int, count: int) -> list[int]:
+    source = torch.Generator().manual_seed(digest("order", seed, epoch))
+    return torch.randperm(count, generator=source).tolist()
+
+
+def drawn(seed: int, draws: range, count: int) -> list[int]:
+    """Which of `count` images these draws pick. Each epoch has its own order."""
+    return [_epoch_order(seed, n // count, count)[n % count] for n in draws]
 
 
 def check_trainable(listing: Listing) -> None:

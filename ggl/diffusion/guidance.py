@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ggl.diffusion.sampler import EpsFn
+from ggl.diffusion.schedule import noise_and_variance
 
 
 def guided(
@@ -22,6 +23,10 @@ def guided(
 
     def eps_fn(x: Tensor, t: Tensor) -> Tensor:
         without, with_prompt = network(torch.cat([x, x]), t, both).chunk(2)
-        return without + scale * (with_prompt - without)
+        eps = without + scale * (with_prompt - without)
+        if eps.shape == x.shape:
+            return eps
+        # A learned variance is the prompt's own: only the noise is exaggerated.
+        return torch.cat([noise_and_variance(eps, x)[0], noise_and_variance(with_prompt, x)[1]], 1)
 
     return eps_fn

@@ -9,6 +9,7 @@ from torch import Tensor
 from ggl.diffusion.schedule import Gaussian, Schedule
 
 EpsFn = Callable[[Tensor, Tensor], Tensor]  # (x, t) -> predicted noise
+Project = Callable[[Tensor, Tensor], Tensor]  # (x, t) -> x, with what is known of it put back
 
 
 class Step(NamedTuple):
@@ -41,10 +42,12 @@ def sample(
     eta: float,
     noise: Callable[[Tensor], Tensor],
     min_std: float = 0.0,
+    project: Project | None = None,
 ) -> Iterator[Step]:
     """Walk x through `times`. The caller's gradient mode applies to each step as it is drawn."""
     for t, t_next in pairwise(times):
         distribution = step_distribution(eps_fn, schedule, x, t, t_next, eta, min_std)
         x_next = distribution.sample(noise(x)) if eta or min_std else distribution.mean
+        x_next = project(x_next, t_next) if project else x_next
         yield Step(x, t, t_next, x_next, distribution)
         x = x_next

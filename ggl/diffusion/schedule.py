@@ -24,6 +24,21 @@ class Gaussian(NamedTuple):
         return (-0.5 * z**2 - self.std.log() - 0.5 * math.log(2 * math.pi)).flatten(1).mean(1)
 
 
+def noise_and_variance(prediction: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    """A network that learned its variance gives it after the noise. For others, it is empty."""
+    return prediction[:, : x.shape[1]], prediction[:, x.shape[1] :]
+
+
+def _betas(config: dict[str, Any], length: int) -> Tensor:
+    if config.get("beta_schedule") == "squaredcos_cap_v2":  # Nichol and Dhariwal, 2021
+        ramp = torch.linspace(0, 1, length + 1, dtype=torch.float64)
+        alpha_bars = ((ramp + 0.008) / 1.008 * math.pi / 2).cos() ** 2
+        return (1 - alpha_bars[1:] / alpha_bars[:-1]).clamp(max=0.999).float()
+    power = 2 if config.get("beta_schedule") == "scaled_linear" else 1
+    start, end = config.get("beta_start", 1e-4), config.get("beta_end", 0.02)
+    return torch.linspace(start ** (1 / power), end ** (1 / power), length) ** power
+
+
 class Schedule(nn.Module):
     alpha_bars: Tensor
 
@@ -37,10 +52,11 @@ class Schedule(nn.Module):
         self.clip: float | None = None
         if config.get("clip_sample", clips):
             self.clip = config.get("clip_sample_range", 1.0)
-        power = 2 if config.get("beta_schedule") == "scaled_linear" else 1
-        start, end = config.get("beta_start", 1e-4), config.get("beta_end", 0.02)
-        betas = torch.linspace(start ** (1 / power), end ** (1 / power), self.length) ** power
-        alpha_bars, one = torch.cumprod(1 - betas, 0), torch.ones(1)
+        self.quantile: float | None = None  # Imagen's dynamic thresholding, in place of clipping
+        if config.get("thresholding"):
+            self.quantile = config.get("dynamic_thresholding_ratio", 0.995)
+            self.clip = config.get("sample_max_value", 1.0)
+        alpha_bars, one = torch.cumprod(1 - _betas(config, self.length), 0), torch.ones(1)
         final = one if config.get("set_alpha_to_one", True) else alpha_bars[:1]
         self.register_buffer("alpha_bars", torch.cat([alpha_bars, one, final]), persistent=False)
 
@@ -71,12 +87,23 @@ class Schedule(nn.Module):
         now, after = self.alpha_bar(t), self.alpha_bar(t_next)
         return eta * ((1 - after) / (1 - now) * (1 - now / after)).sqrt()
 
+    def _bounded(self, x0: Tensor, clip: float) -> Tensor:
+        if self.quantile is None:
+            return x0.clamp(-clip, clip)
+        bound = x0.abs().flatten(1).quantile(self.quantile, 1).clamp(1, clip).view(-1, 1, 1, 1)
+        return x0.clamp(-bound, bound) / bound
+
     def transition(self, x: Tensor, eps: Tensor, t: Tensor, t_next: Tensor, eta: float) -> Gaussian:
         """DDIM's p(x_next | x), given the predicted noise (Song et al., 2021, equation 12)."""
         now, after = self.alpha_bar(t), self.alpha_bar(t_next)
+        eps, variance = noise_and_variance(eps, x)
         x0 = (x - (1 - now).sqrt() * eps) / now.sqrt()
         if self.clip is not None:
-            x0 = x0.clamp(-self.clip, self.clip)
+            x0 = self._bounded(x0, self.clip)
             eps = (x - now.sqrt() * x0) / (1 - now).sqrt()  # the noise that the clipped x0 implies
         std = self.std(t, t_next, eta)
-        return Gaussian(after.sqrt() * x0 + (1 - after - std**2).clamp(min=0).sqrt() * eps, std)
+        mean = after.sqrt() * x0 + (1 - after - std**2).clamp(min=0).sqrt() * eps
+        if variance.numel():  # from -1, the posterior's variance, to 1, beta; linear in the log
+            beta_over_posterior = torch.where(after < 1, (1 - now) / (1 - after), 1)
+            std = std * beta_over_posterior ** ((variance + 1) / 4)
+        return Gaussian(mean, std)

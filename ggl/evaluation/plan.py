@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ggl.adapter import Adapter, choose_classifier, read_adapter
-from ggl.classifiers.spec import ClassifierSpec
+from ggl.classifiers.spec import ClassifierSpec, own_name
 from ggl.console import say
 from ggl.data.dataset import Dataset, typical_side
 from ggl.data.discover import discover
@@ -19,6 +19,7 @@ from ggl.prior import PriorFiles
 from ggl.settings import (
     CLIP,
     ORACLE_TEMPLATE,
+    SAMPLE,
     SMALL_IMAGE,
     EvaluateOptions,
     TrainOptions,
@@ -61,8 +62,9 @@ def _with_bases(
     return rows
 
 
-def _classifier_choice(options: EvaluateOptions, adapters: list[Adapter]) -> str | ClassifierSpec:
-    specs = [adapter.classifier for adapter in adapters if adapter.classifier]
+def _classifier_choice(
+    options: EvaluateOptions, specs: list[ClassifierSpec]
+) -> str | ClassifierSpec:
     if options.classifier:
         name = absolute_classifier(options.classifier)
         held = (spec for spec in specs if spec.probe and same_model(spec.name, name))
@@ -97,21 +99,31 @@ class Plan:
     probe_saw: set[int]  # by content
     oracle_prompts: list[str]  # by class, if they were asked for
     is_imagenet: bool
+    runs: dict[str, str]  # the paths that were given, by their rows' names
+
+    @property
+    def on_sample(self) -> bool:
+        return self.options.data == SAMPLE
 
 
-def make_plan(paths: list[str], given: EvaluateOptions) -> Plan:
-    if not paths and not given.data:
+def make_plan(
+    paths: list[str], given: EvaluateOptions, listing: Listing | None = None, network: object = None
+) -> Plan:
+    has_data = bool(given.data or listing)
+    if not paths and not has_data:
         raise UserError("there is no run to evaluate; run train_sft.py first, or give --data")
+    paths = list(dict.fromkeys(paths))
     named = _named(paths)
     adapters = list(named.values())
     first = adapters[0] if adapters else None
-    options = with_default_data(given, first)
-    assert options.data
-    listing = discover(options.data, options.class_names, options.download)
+    options = given if has_data else with_default_data(given, first)
+    listing = listing or discover(options.data or SAMPLE, options.class_names, options.download)
     say(f"data: {listing}")
 
-    choice = _classifier_choice(options, adapters)
-    spec, positions = choose_classifier(choice, listing.classes, options.template)
+    specs = [adapter.classifier for adapter in adapters if adapter.classifier]
+    choice = _classifier_choice(options, specs) if network is None else own_name(network)
+    earlier = next((spec for spec in specs if spec.is_users_code), None)
+    spec, positions = choose_classifier(choice, listing.classes, options.template, earlier)
     # A borrowed probe has met its own run's images, whether or not that run is being scored.
     borrowed = isinstance(choice, str) and not CLASSIFIER_NAME.fullmatch(choice) and spec.probe
     lenders = [read_adapter(str(choice))] if borrowed else []
@@ -129,7 +141,7 @@ def make_plan(paths: list[str], given: EvaluateOptions) -> Plan:
 
     trained_on = {item.source for item in probe_items}
     trained_on = trained_on.union(*(seen_by(run, "sources") for run in adapters + lenders))
-    items = items_to_score(listing, options, trained_on, given.data is not None)
+    items = items_to_score(listing, options, trained_on, has_data)
     side = typical_side(items)
     rows = _with_bases(named, options, side)
 
@@ -140,4 +152,7 @@ def make_plan(paths: list[str], given: EvaluateOptions) -> Plan:
     probe_saw = set(probe_images.ids if probe_images else ())
     probe_saw = probe_saw.union(*(seen_by(lender, "images") for lender in lenders))
     is_imagenet = side > SMALL_IMAGE and all(map(WORDNET_ID.fullmatch, listing.names))
-    return Plan(options, rows, spec, positions, test, probe_images, probe_saw, prompts, is_imagenet)
+    runs = dict(zip(named, paths, strict=True))
+    return Plan(
+        options, rows, spec, positions, test, probe_images, probe_saw, prompts, is_imagenet, runs
+    )

@@ -1,27 +1,19 @@
-"""The printed tables, results.json and predictions.csv."""
+"""The printed tables, and the files of an evaluation."""
 
-import csv
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ggl.console import say
+from torch import Tensor
+
+from ggl.console import aligned, say
 from ggl.data.corruptions import STANDARD
-from ggl.data.listing import Class, Item
+from ggl.evaluation.page import Row, write_page
+from ggl.evaluation.plan import Plan
 from ggl.evaluation.scoring import Outcome
-from ggl.evaluation.statistics import summarise
-from ggl.files import replacing, write_json
+from ggl.evaluation.statistics import summarise, verdict
+from ggl.files import write_csv, write_json
 from ggl.runs import FORMAT
-
-Row = dict[str, Any]
-
-
-def _table(lines: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(
-        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]).rstrip()
-        for line in lines
-    )
 
 
 def _summary(rows: list[Row]) -> str:
@@ -35,7 +27,7 @@ def _summary(rows: list[Row]) -> str:
         name = row["name"] + (" (LEAKS THE LABEL)" if row.get("leaks_label") else "")
         cells = [name, row["n"], *scores, *(["", "", ""] if row is rows[0] else paired)]
         lines.append([*map(str, cells), f"{row['ms_per_image']:.1f}", row.get("policy", "")])
-    return _table(lines)
+    return aligned(lines)
 
 
 def _by_corruption(rows: list[Row]) -> str:
@@ -46,54 +38,48 @@ def _by_corruption(rows: list[Row]) -> str:
         lines.append([name, severity, count, *(f"{cell['top1']:.1f}" for cell in cells)])
     present = {cell["corruption"] for cell in rows[0]["corruptions"]}
     mean = f"mean of {len(present & STANDARD.keys() or present)}"
-    return _table([*lines, [mean, "", str(rows[0]["n"]), *(f"{r['top1']:.1f}" for r in rows)]])
+    return aligned([*lines, [mean, "", str(rows[0]["n"]), *(f"{r['top1']:.1f}" for r in rows)]])
 
 
-def _as_text(cell: str) -> str:
-    """Keep a spreadsheet from reading a name as a formula."""
-    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
-
-
-def _write_predictions(
-    path: Path, items: Sequence[Item], classes: list[Class], outcomes: dict[str, Outcome]
-) -> None:
-    with replacing(path, "w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["row", "image", "corruption", "severity", "label", "prediction", "rank"])
-        for name, outcome in outcomes.items():
-            results = zip(items, outcome.predictions.tolist(), outcome.ranks.tolist(), strict=True)
-            for item, predicted, rank in results:
-                guess = classes[predicted].id if predicted < len(classes) else "(another class)"
-                cells = [name, item, item.corruption, item.severity or "", item.label, guess]
-                writer.writerow([*(_as_text(str(cell)) for cell in cells), rank + 1])
+def _predictions(plan: Plan, outcomes: dict[str, Outcome]) -> Iterator[list[object]]:
+    items, classes = plan.test.items, plan.spec.classes
+    yield ["row", "image", "corruption", "severity", "label", "prediction", "rank"]
+    for name, outcome in outcomes.items():
+        results = zip(items, outcome.predictions.tolist(), outcome.ranks.tolist(), strict=True)
+        for item, output, rank in results:
+            guess = classes[output].id if output < len(classes) else plan.spec.name_of(output)
+            yield [name, item, item.corruption, item.severity or "", item.label, guess, rank + 1]
 
 
 def report(
     folder: Path,
-    items: Sequence[Item],
-    classes: list[Class],
+    plan: Plan,
     outcomes: dict[str, Outcome],
     notes: dict[str, Row],
+    examples: dict[str, dict[int, Tensor]],
     context: dict[str, Any],
-    imagenet: bool = False,
-) -> None:
+) -> list[Row]:
     """`notes` adds to the rows, by name; `context` says what was measured."""
     original = outcomes["original"].ranks.numpy()
     rows: list[Row] = [
         {"name": name}
-        | summarise(items, outcome.ranks.numpy(), original, imagenet)
+        | summarise(plan.test.items, outcome.ranks.numpy(), original, plan.is_imagenet)
         | {"ms_per_image": outcome.milliseconds, "edited": outcome.edited}
         | notes.get(name, {})
         for name, outcome in outcomes.items()
     ]
-    _write_predictions(folder / "predictions.csv", items, classes, outcomes)
+    for row in rows:
+        row |= {"verdict": verdict(row)} if row["name"] in examples else {}
+    write_csv(folder / "predictions.csv", _predictions(plan, outcomes))
     write_json(folder / "results.json", {"format": FORMAT, **context, "rows": rows})
+    write_page(folder / "report.html", plan, rows, outcomes, examples, context)
     if len(rows[0].get("corruptions", ())) > 1:
         say(f"\n{_by_corruption(rows)}")
     say(f"\n{_summary(rows)}\n")
     for row in rows:
-        if row.get("overlap"):
-            say(
-                f"warning: {row['overlap']:,} test images are also training images of {row['name']}"
-            )
-    say(f"wrote {folder / 'results.json'} and predictions.csv")
+        if "verdict" in row:
+            say(f"{row['name']}: {row['verdict']}")
+        if overlap := row.get("overlap"):
+            say(f"warning: {overlap:,} test images are also training images of {row['name']}")
+    say(f"wrote {folder / 'report.html'}, results.json and predictions.csv")
+    return rows

@@ -10,6 +10,7 @@ from ggl.data.corruptions import STANDARD
 from ggl.data.listing import Item
 
 RESAMPLES = 2000
+_FEWEST_CHANGES = 6  # with fewer, all falling one way is no surprise: 2 / 2**5 is over 5%
 
 
 def image_weights(items: Sequence[Item]) -> np.ndarray:
@@ -77,6 +78,13 @@ def summarise(
     if imagenet and STANDARD.keys() <= {name for name, _ in members}:
         row["mce"] = mean_corruption_error(row["corruptions"])
     return row
+
+
+def verdict(row: dict[str, Any]) -> str:
+    low, high = row["gain_interval"]
+    if low <= 0 <= high or row["fixed"] + row["broken"] < _FEWEST_CHANGES:
+        return "no measurable effect"
+    return "helps" if low > 0 else "harms"
 
 
 def mean_corruption_error(cells: list[dict[str, Any]]) -> float:

@@ -1,31 +1,35 @@
 """The paper's table: the classifier alone, the untuned prior, and each run."""
 
 import time
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ggl import hardware
+from ggl import distributed, hardware
 from ggl.adapter import Adapter
 from ggl.classifiers.classifier import load_classifier
 from ggl.classifiers.probe import fit_probe
 from ggl.console import say
 from ggl.data.dataset import Batch, Dataset, Loader
+from ggl.data.listing import Listing
 from ggl.data.names import match_classes
 from ggl.diffusion.noise import Noise
 from ggl.digest import digest
+from ggl.editor import load_size
+from ggl.evaluation.page import Row
 from ggl.evaluation.plan import Plan, make_plan
 from ggl.evaluation.report import report
-from ggl.evaluation.scoring import EditFn, Outcome, Scorer, batch_for
+from ggl.evaluation.scoring import EditFn, Scorer, batch_for
 from ggl.evaluation.testset import seen_by
 from ggl.files import locked
 from ggl.policy import Policy
-from ggl.settings import (
-    EvaluateOptions,
-)
+from ggl.settings import EvaluateOptions
 
 
 def _fingerprint(tensors: dict[str, Tensor]) -> int:
@@ -33,7 +37,7 @@ def _fingerprint(tensors: dict[str, Tensor]) -> int:
 
 
 def _key(row: Adapter) -> int:
-    return digest(str(row.edit), _fingerprint(row.lora), _fingerprint(row.tone))
+    return digest(str(row.edit), str(row.policy), _fingerprint(row.lora), _fingerprint(row.tone))
 
 
 def _edit_fn(adapter: Adapter, plan: Plan, scorer: Scorer) -> EditFn:
@@ -63,36 +67,40 @@ def _overlap(test: Dataset, seen: set[int]) -> int:
     return sum(image_id in seen for image_id in test.ids)
 
 
-def _score(plan: Plan, scorer: Scorer) -> tuple[dict[str, Outcome], dict[str, dict[str, Any]]]:
-    original = scorer.run("original", 0, lambda: lambda batch: batch.images)
-    outcomes = {"original": scorer.outcome(original, original, Policy("never"))}
-    notes: dict[str, dict[str, Any]] = {
-        "original": {"overlap": _overlap(plan.test, plan.probe_saw)}
-    }
+def _report(folder: Path, plan: Plan, scorer: Scorer, context: dict[str, Any]) -> list[Row]:
+    outcomes, examples = {"original": scorer.outcome(0, Policy("never"))}, {}
+    notes: dict[str, Row] = {"original": {"overlap": _overlap(plan.test, plan.probe_saw)}}
     for name, row in plan.rows.items():
-        edited = scorer.run(name, _key(row), partial(_edit_fn, row, plan, scorer))
-        note = {"edit": asdict(row.edit), "leaks_label": bool(plan.oracle_prompts)}
+        key, note = _key(row), {"edit": asdict(row.edit), "leaks_label": bool(plan.oracle_prompts)}
         if row.policy != Policy():
-            outcomes[f"{name}:edit"] = scorer.outcome(original, edited, Policy())
+            outcomes[f"{name}:edit"] = scorer.outcome(key, Policy())
             notes[f"{name}:edit"] = note | {"policy": "always"}
-        outcomes[name] = scorer.outcome(original, edited, row.policy)
+        outcomes[name] = scorer.outcome(key, row.policy)
         overlap = _overlap(plan.test, seen_by(row, "images"))
         notes[name] = note | {"policy": str(row.policy), "overlap": overlap}
-    return outcomes, notes
+        if name in plan.runs or not plan.runs:
+            examples[name] = scorer.examples(key, outcomes[name].ranks)
+    return report(folder, plan, outcomes, notes, examples, context)
 
 
-def evaluate(paths: list[str], given: EvaluateOptions) -> None:
+def evaluate(
+    paths: list[str],
+    given: EvaluateOptions,
+    listing: Listing | None = None,
+    network: Callable[..., Any] | None = None,
+) -> list[Row]:
+    """`listing` takes the place of --data, and `network` of --classifier."""
     device = hardware.pick_device(given.device)
     compiles = hardware.should_compile(given.compile, device, 0)
     hardware.keep_freed_memory()
-    plan = make_plan(paths, given)
-    options, spec = plan.options, plan.spec
-    classifier = load_classifier(spec, device, hardware.pick_dtype(device, options.precision))
-    say(f"classifier: {spec.name}; {device}, {classifier.dtype}")
+    plan = make_plan(paths, given, listing, network)
+    options, spec, dtype = plan.options, plan.spec, hardware.pick_dtype(device, given.precision)
+    classifier = load_classifier(spec, device, dtype, network)
+    say(f"classifier: {spec.name}; {device}, {dtype}")
 
     def loader(data: Dataset, positions: dict[str, int]) -> Loader:
-        sizes = [row.edit.size for row in plan.rows.values()]
-        return Loader(data, max([min(data.side, classifier.size), *sizes]), positions, device)
+        edit = next((row.edit for row in plan.rows.values()), None)
+        return Loader(data, load_size(edit, data.side, classifier.size), positions, device)
 
     if plan.probe_images:
         positions = match_classes(spec.classes, spec.classes)
@@ -101,26 +109,32 @@ def evaluate(paths: list[str], given: EvaluateOptions) -> None:
         classifier.compile_backbone()
     test = loader(plan.test, plan.positions)
     context = {
-        "data": str(options.data),
+        "data": str(options.data or "a Dataset"),
         "degrade": options.degrade,
         "seed": options.seed,
         "size": test.size,
         "classifier": spec.name,
         "template": spec.template,
-        "device": str(device),
-        "dtype": str(classifier.dtype),
+        "device": device.type if distributed.world_size() > 1 else str(device),
+        "dtype": str(dtype),
     }
     key = digest(str([context, spec.classes, plan.oracle_prompts]), _fingerprint(spec.probe))
     key = digest(key, plan.test.fingerprint())
+    if spec.is_users_code:  # its name says nothing of its weights, so its answers have to
+        with torch.no_grad():
+            key = digest(key, _fingerprint({"": classifier(test(test.spans(4)[0]).images).cpu()}))
     # The same job gets the same folder, which is how a repeated command finds its progress.
     job = digest(key, *plan.rows, *map(_key, plan.rows.values()))
-    folder = options.out or Path("results", f"{job:016x}"[-8:])
-    with locked(folder):
+    folder, rows = options.out or Path("results", f"{job:016x}"[-8:]), []
+    with locked(folder) if distributed.is_main() else nullcontext():
         batch, chunks = batch_for(test, options.micro_batch), folder / ".chunks"
         scorer = Scorer(
             test, classifier, batch, options.degrade, options.seed, chunks, key, compiles
         )
-        report(
-            folder, plan.test.items, spec.classes, *_score(plan, scorer), context, plan.is_imagenet
-        )
-        scorer.clear()
+        scorer.run("original", 0, lambda: lambda batch: batch.images)
+        for name, row in plan.rows.items():
+            scorer.run(name, _key(row), partial(_edit_fn, row, plan, scorer), row.policy)
+        if distributed.is_main():
+            rows = _report(folder, plan, scorer, context)
+            scorer.clear()
+    return distributed.gathered(rows)[0]

@@ -26,8 +26,10 @@ def training_data(adapter: Adapter) -> tuple[Path | None, Path | None]:
 
 def with_default_data(options: EvaluateOptions, first: Adapter | None) -> EvaluateOptions:
     """Without --data, test on what the first run held out, degraded as in its training."""
-    if options.data:
-        return options
+    if first and first.training.get("own_dataset"):
+        raise UserError(
+            "the run was trained on a program's own Dataset; give test images in --data"
+        )
     data, names = training_data(first) if first else (None, None)
     if data in (None, SAMPLE):
         say("No --data: using the bundled sample and small models. A demonstration, no benchmark.")

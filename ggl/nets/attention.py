@@ -14,6 +14,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v)
 
 
+def attend_in_heads(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+    split = [rearrange(x, "b n (heads d) -> b heads n d", heads=heads) for x in (q, k, v)]
+    return rearrange(attend(*split), "b heads n d -> b n (heads d)")
+
+
 def to_tokens(x: Tensor) -> Tensor:
     return rearrange(x, "b c h w -> b (h w) c")
 
@@ -32,12 +37,8 @@ class Attention(nn.Module):
         self.to_out = nn.Sequential(nn.Linear(width, width))
 
     def forward(self, tokens: Tensor, context: Tensor) -> Tensor:
-        q, k, v = (
-            rearrange(projected, "b n (heads d) -> b heads n d", heads=self.heads)
-            for projected in (self.to_q(tokens), self.to_k(context), self.to_v(context))
-        )
-        mixed = attend(q, k, v)
-        return self.to_out(rearrange(mixed, "b heads n d -> b n (heads d)"))
+        q, k, v = self.to_q(tokens), self.to_k(context), self.to_v(context)
+        return self.to_out(attend_in_heads(q, k, v, self.heads))
 
 
 class PixelAttention(Attention):

@@ -5,9 +5,18 @@ from typing import cast
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ggl.ops import winograd
+from ggl.ops.group_norm import group_norm_silu
 
-def conv3x3(inputs: int, outputs: int) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, 3, padding=1)
+
+class Conv3x3(nn.Conv2d):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, 3, padding=1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if winograd.pays(x, self.weight):
+            return winograd.convolve(x, self.weight, self.bias)
+        return super().forward(x)
 
 
 class ResnetBlock(nn.Module):
@@ -16,17 +25,17 @@ class ResnetBlock(nn.Module):
     ) -> None:
         super().__init__()
         self.norm1 = nn.GroupNorm(groups, inputs, eps)
-        self.conv1 = conv3x3(inputs, outputs)
+        self.conv1 = Conv3x3(inputs, outputs)
         self.time_emb_proj = nn.Linear(time_width, outputs) if time_width else None
         self.norm2 = nn.GroupNorm(groups, outputs, eps)
-        self.conv2 = conv3x3(outputs, outputs)
+        self.conv2 = Conv3x3(outputs, outputs)
         self.conv_shortcut = nn.Conv2d(inputs, outputs, 1) if inputs != outputs else nn.Identity()
 
     def forward(self, x: Tensor, time: Tensor | None = None) -> Tensor:
-        h = self.conv1(F.silu(self.norm1(x)))
+        h = self.conv1(group_norm_silu(x, self.norm1))
         if self.time_emb_proj is not None:
             h = h + self.time_emb_proj(time)[:, :, None, None]
-        return self.conv_shortcut(x) + self.conv2(F.silu(self.norm2(h)))
+        return self.conv_shortcut(x) + self.conv2(group_norm_silu(h, self.norm2))
 
 
 class Downsample(nn.Module):
@@ -35,17 +44,23 @@ class Downsample(nn.Module):
         self.conv = nn.Conv2d(width, width, 3, stride=2, padding=padding)
         self.pads_one_side = padding == 0
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, time: Tensor | None = None) -> Tensor:
         return self.conv(F.pad(x, (0, 1, 0, 1)) if self.pads_one_side else x)
 
 
 class Upsample(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.conv = conv3x3(width, width)
+        self.conv = Conv3x3(width, width)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.conv(F.interpolate(x, scale_factor=2.0, mode="nearest"))
+    def forward(self, x: Tensor, time: Tensor | None = None) -> Tensor:
+        conv = self.conv  # which a LoRA may have wrapped
+        if not isinstance(conv, Conv3x3) or winograd.pays(x, conv.weight):
+            return conv(F.interpolate(x, scale_factor=2.0, mode="nearest"))
+        # Taps that read copies of one pixel can be added up first: 4 products an output, not 9.
+        kernel = F.avg_pool2d(F.pad(conv.weight.float(), (1, 1, 1, 1)), 2, 1) * 4
+        kernel = kernel.flip(2, 3).transpose(0, 1).to(x.dtype)
+        return F.conv_transpose2d(x, kernel, conv.bias, stride=2, padding=1)
 
 
 class Stage(nn.Module):

@@ -28,9 +28,9 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "prediction_type": ("epsilon",),
     "rescale_betas_zero_snr": (False,),
     "resnet_out_scale_factor": (1,),
+    "resnet_skip_time_act": (False,),
     "resnet_time_scale_shift": ("default",),
     "shift_factor": (),
-    "thresholding": (False,),
     "time_cond_proj_dim": (),
     "time_embedding_act_fn": (),
     "time_embedding_dim": (),
@@ -40,22 +40,43 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "transformer_layers_per_block": (1,),
     "upsample_type": ("conv",),
     "use_linear_projection": (False,),
-    "beta_schedule": ("linear", "scaled_linear"),
+    "beta_schedule": ("linear", "scaled_linear", "squaredcos_cap_v2"),
 }
 _BLOCKS = {
     f"{kind}{side}Block2D" for kind in ("", "Attn", "CrossAttn") for side in ("Down", "Up")
 } | {"DownEncoderBlock2D", "UpDecoderBlock2D"}
-SUPPORTED_PRIORS = "use a Stable Diffusion 1.x model or a DDPM like google/ddpm-cifar10-32"
+# DeepFloyd IF's stage I must have these, in place of the values above.
+_FLOYD = {
+    "act_fn": "gelu",
+    "addition_embed_type": "text",
+    "cross_attention_norm": "group_norm",
+    "mid_block_type": "UNetMidBlock2DSimpleCrossAttn",
+    "resnet_time_scale_shift": "scale_shift",
+}
+_FLOYD_BLOCKS = {
+    name
+    for s in ("Down", "Up")
+    for name in (f"Resnet{s}sampleBlock2D", f"SimpleCrossAttn{s}Block2D")
+}
+SUPPORTED_PRIORS = (
+    "use Stable Diffusion 1.x, DeepFloyd IF's stage I, or a DDPM like google/ddpm-cifar10-32"
+)
+
+
+def _is_floyd(config: dict[str, Any]) -> bool:
+    matches = all(config.get(key) == value for key, value in _FLOYD.items())
+    return matches and bool(config.get("encoder_hid_dim"))
 
 
 def refuse_unsupported(config: dict[str, Any]) -> None:
     if config.get("addition_embed_type") == "text_time":
         raise UserError(f"SDXL models are not supported; {SUPPORTED_PRIORS}")
+    settled = {*_FLOYD, "encoder_hid_dim"} if _is_floyd(config) else ()
     for key, values in _IMPLEMENTED.items():
-        if config.get(key) is not None and config[key] not in values:
+        if key not in settled and config.get(key) is not None and config[key] not in values:
             raise UserError(f"a prior with {key}={config[key]} isn't supported; {SUPPORTED_PRIORS}")
     for block in (*config.get("down_block_types", ()), *config.get("up_block_types", ())):
-        if block not in _BLOCKS:
+        if block not in (_FLOYD_BLOCKS if settled else _BLOCKS):
             raise UserError(f"a prior with {block} isn't supported; {SUPPORTED_PRIORS}")
 
 
@@ -74,16 +95,23 @@ class UNetConfig:
     downsample_padding: int
     cosine_first: bool
     frequency_shift: float
+    text_width: int | None  # T5's, for DeepFloyd IF alone
+    pooling_heads: int
+
+    @property
+    def time_width(self) -> int:
+        return 4 * self.widths[0]
 
     @staticmethod
     def from_diffusers(config: dict[str, Any]) -> "UNetConfig":
         refuse_unsupported(config)
-        if config["in_channels"] != config["out_channels"]:
-            raise UserError(f"inpainting and learned-variance UNets won't load; {SUPPORTED_PRIORS}")
+        is_floyd = _is_floyd(config)
+        if config["in_channels"] * (1 + is_floyd) != config["out_channels"]:
+            raise UserError(f"inpainting and upscaling UNets won't load; {SUPPORTED_PRIORS}")
         widths = tuple(config["block_out_channels"])
         context_width = config.get("cross_attention_dim")
         head_dim = config.get("attention_head_dim", 8)
-        if context_width:  # in Stable Diffusion's configs, "head dim" is the number of heads
+        if context_width and not is_floyd:  # Stable Diffusion's "head dim" counts the heads
             heads = tuple(head_dim) if isinstance(head_dim, list) else (head_dim,) * len(widths)
         else:
             heads = tuple(width // (head_dim or width) for width in widths)
@@ -101,6 +129,8 @@ class UNetConfig:
             downsample_padding=config.get("downsample_padding", 1),
             cosine_first=config.get("flip_sin_to_cos", True),
             frequency_shift=config.get("freq_shift", 0),
+            text_width=config.get("encoder_hid_dim"),
+            pooling_heads=config.get("addition_embed_type_num_heads", 64),
         )
 
 

@@ -1,12 +1,12 @@
 """Stable Diffusion's autoencoder."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ggl.nets.attention import PixelAttention
-from ggl.nets.blocks import Downsample, ResnetBlock, Stage, Upsample, conv3x3, stage_list
+from ggl.nets.blocks import Conv3x3, Downsample, ResnetBlock, Stage, Upsample, stage_list
 from ggl.nets.config import VAEConfig
+from ggl.ops.group_norm import group_norm_silu
 
 EPS = 1e-6
 
@@ -42,36 +42,36 @@ class Encoder(nn.Module):
     def __init__(self, config: VAEConfig) -> None:
         super().__init__()
         widths = config.widths
-        self.conv_in = conv3x3(3, widths[0])
+        self.conv_in = Conv3x3(3, widths[0])
         self.down_blocks = levels(widths, config.layers, config.groups)
         for level, width in zip(self.down_blocks, widths[:-1], strict=False):
             level.downsamplers.append(Downsample(width, padding=0))
         self.mid_block = Middle(widths[-1], config.groups)
         self.conv_norm_out = nn.GroupNorm(config.groups, widths[-1], EPS)
-        self.conv_out = conv3x3(widths[-1], 2 * config.latent_channels)
+        self.conv_out = Conv3x3(widths[-1], 2 * config.latent_channels)
 
     def forward(self, x: Tensor) -> Tensor:
         for layer in (self.conv_in, *self.down_blocks, self.mid_block):
             x = layer(x)
-        return self.conv_out(F.silu(self.conv_norm_out(x)))
+        return self.conv_out(group_norm_silu(x, self.conv_norm_out))
 
 
 class Decoder(nn.Module):
     def __init__(self, config: VAEConfig) -> None:
         super().__init__()
         widths = config.widths[::-1]
-        self.conv_in = conv3x3(config.latent_channels, widths[0])
+        self.conv_in = Conv3x3(config.latent_channels, widths[0])
         self.mid_block = Middle(widths[0], config.groups)
         self.up_blocks = levels(widths, config.layers + 1, config.groups)
         for level, width in zip(self.up_blocks, widths[:-1], strict=False):
             level.upsamplers.append(Upsample(width))
         self.conv_norm_out = nn.GroupNorm(config.groups, widths[-1], EPS)
-        self.conv_out = conv3x3(widths[-1], 3)
+        self.conv_out = Conv3x3(widths[-1], 3)
 
     def forward(self, x: Tensor) -> Tensor:
         for layer in (self.conv_in, self.mid_block, *self.up_blocks):
             x = layer(x)
-        return self.conv_out(F.silu(self.conv_norm_out(x)))
+        return self.conv_out(group_norm_silu(x, self.conv_norm_out))
 
 
 class VAE(nn.Module):

@@ -1,7 +1,6 @@
 """Glasses in training: the models, the data, and what the loop asks of them."""
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -16,6 +15,7 @@ from ggl.data.augment import flip_and_jitter
 from ggl.data.dataset import Batch, Loader
 from ggl.data.degrade import CLEAN_SHARE, degrade
 from ggl.data.names import prompts_for
+from ggl.data.splits import drawn
 from ggl.diffusion.noise import generator
 from ggl.digest import digest
 from ggl.editor import Editor, Oracle
@@ -26,16 +26,6 @@ from ggl.training import validation
 from ggl.training.task import Validation
 
 ANNEALED_BY = 0.8  # of the run; the rest trains as the glasses will be used, with no label
-
-
-@lru_cache(maxsize=2)
-def _epoch_order(seed: int, epoch: int, count: int) -> list[int]:
-    return torch.randperm(count, generator=generator("order", seed, epoch)).tolist()
-
-
-def drawn(seed: int, draws: range, count: int) -> list[int]:
-    """Which of `count` images these draws pick. Each epoch has its own order."""
-    return [_epoch_order(seed, n // count, count)[n % count] for n in draws]
 
 
 @dataclass
@@ -55,6 +45,7 @@ class Job:
     on_sample: bool = False
     done: float = 0.0
     queries: int = 0
+    best_file: str = runs.BEST
 
     @property
     def device(self) -> torch.device:
@@ -131,6 +122,7 @@ class Job:
         training = {
             "trainer": options.trainer,
             "sample": self.on_sample,
+            "own_dataset": not (self.on_sample or options.data),
             "data": str(options.data) if options.data else None,
             "class_names": str(options.class_names) if options.class_names else None,
             "degrade": options.degrade,

@@ -20,23 +20,29 @@ if TYPE_CHECKING:
 T = TypeVar("T", bound=LoopOptions)
 
 
+def starting_options(
+    kind: type[T], recipe: Any, out: Any, resume: bool, has_data: bool, has_length: bool
+) -> T:
+    """The defaults: those of the run being resumed, or else the recipe's."""
+    stem = kind.trainer if has_data else f"sample-{kind.trainer}"
+    folder = Path(out) if out else runs.default_folder(stem, resume)
+    defaults = kind(**RECIPES.get((kind.trainer, recipe), {}), out=folder)
+    if resume and (folder / runs.CONFIG).exists():
+        defaults = runs.saved_options(folder, defaults)
+    return replace(defaults, minutes=None, epochs=None, updates=None) if has_length else defaults
+
+
 def read_options(kind: type[T], arguments: list[str]) -> T:
-    """The flags, over defaults that come from the run being resumed or else from the recipe."""
-    program = f"ggl train-{kind.trainer}"
     peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for flag in ("recipe", "data", "out", *runs.LENGTHS):
         peek.add_argument(f"--{flag}", nargs="?")
     peek.add_argument("--resume", action="store_true")
     given = peek.parse_known_args(arguments)[0]
-
-    stem = kind.trainer if given.data else f"sample-{kind.trainer}"
-    folder = Path(given.out) if given.out else runs.default_folder(stem, given.resume)
-    defaults = kind(**RECIPES.get((kind.trainer, given.recipe), {}), out=folder)
-    if given.resume and (folder / runs.CONFIG).exists():
-        defaults = runs.saved_options(folder, defaults)
-    if any(getattr(given, length) for length in runs.LENGTHS):
-        defaults = replace(defaults, minutes=None, epochs=None, updates=None)
-    options = parse(kind, arguments, program, defaults)
+    has_length = any(getattr(given, length) for length in runs.LENGTHS)
+    defaults = starting_options(
+        kind, given.recipe, given.out, given.resume, bool(given.data), has_length
+    )
+    options = parse(kind, arguments, f"ggl train-{kind.trainer}", defaults)
     return completed(options, on_sample=options.data is None)
 
 

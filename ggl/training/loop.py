@@ -2,43 +2,35 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from itertools import count
+from itertools import count, groupby
 
 import torch
 
 from ggl import distributed, hardware, runs
 from ggl.console import progress, say
-from ggl.data.dataset import Batch
+from ggl.data.dataset import ahead
 from ggl.errors import UserError
 from ggl.training.checkpoint import Snapshot, State, restore
 from ggl.training.log import Log
 from ggl.training.task import Task, Update
 
 MAX_SKIPPED_IN_A_ROW = 3
-_WARMUP_UPDATES = 20
 _VALIDATION_SHARE = 0.15  # of a run that is limited by time
 _DRY_UPDATES, _DRY_SECONDS = 4, 30
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left{postfix}"
 
 
-def read_ahead(batch: Callable[[int], Batch], first: int) -> Iterator[Batch]:
-    """Batches from number `first` on, each decoded while the one before it is in use."""
-    with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(batch, first)
-        for number in count(first + 1):
-            ready, coming = coming.result(), pool.submit(batch, number)
-            yield ready
-
-
 class Loop:
     def __init__(self, task: Task) -> None:
         self.task, self.options = task, task.options
-        self.parameters = [p for p in task.parameters().values() if p.requires_grad]
-        self.optimiser = torch.optim.AdamW(
-            self.parameters, self.options.lr, weight_decay=self.options.weight_decay, foreach=True
-        )
+        trained = {name: p for name, p in task.parameters().items() if p.requires_grad}
+        self.parameters = list(trained.values())
+        groups = [
+            {"params": [trained[name] for name in names], "highest_lr": rate}
+            for rate, names in groupby(trained, self.options.rate_for)
+        ]
+        decay = self.options.weight_decay
+        self.optimiser = torch.optim.AdamW(groups, weight_decay=decay, foreach=True)
         self.state: State = restore(task, self.optimiser)
 
     def done(self) -> float:
@@ -51,10 +43,9 @@ class Loop:
 
     def step(self) -> None:
         options, state = self.options, self.state
-        rate = options.lr
-        if options.lr_decays:
-            rate *= min(1, (state.update + 1) / _WARMUP_UPDATES) * (1 - self.done())
-        self.optimiser.param_groups[0]["lr"] = rate
+        share = min(1, (state.update + 1) / options.warmup_updates) * (1 - self.done())
+        for group in self.optimiser.param_groups:
+            group["lr"] = group["highest_lr"] * (share if options.lr_decays else 1)
         distributed.sum_gradients(self.parameters)
         norm = torch.nn.utils.clip_grad_norm_(self.parameters, options.max_grad_norm or math.inf)
         if norm.isfinite():
@@ -93,9 +84,12 @@ class Loop:
 
     def validate(self, log: Log) -> None:
         state, started = self.state, time.perf_counter()
+        self.task.done = self.done()
         result = self.task.validate(state.update)
         is_best = state.best_score is None or result.score >= state.best_score
-        for name in [runs.LAST, runs.BEST][: 1 + is_best] if distributed.is_main() else ():
+        for name in (
+            [runs.LAST, self.task.best_file][: 1 + is_best] if distributed.is_main() else ()
+        ):
             result.save(self.task.folder / name)
         state.best_score = result.score if is_best else state.best_score
         say(f"update {state.update}: {result.summary}")
@@ -134,9 +128,8 @@ class Loop:
         snapshot.save()
         log = Log(task.folder, state, options.tensorboard)
         bar = progress("training", 1, initial=self.done(), bar_format=_BAR)
-        batches: Iterator[Batch] = map(task.batch, count(state.update))
-        if task.device.type != "cpu":  # a CPU has no idle core to decode with
-            batches = read_ahead(task.batch, state.update)
+        read = map if task.device.type == "cpu" else ahead  # a CPU has no idle core to decode with
+        batches = read(task.batch, count(state.update))
         try:
             while self.done() < 1 or state.validated_at < state.update:
                 task.done, started = self.done(), time.perf_counter()
@@ -165,4 +158,4 @@ class Loop:
             bar.close()
             log.close()
         asked = f", after {state.queries:,} queries" if state.queries else ""
-        say(f"done: {task.folder}{asked}; best validation score {state.best_score:.4g}")
+        say(f"done: {task.folder}{asked}; the best weights are in {task.best_file}")

@@ -98,10 +98,8 @@ def ppo(job: Job, options: RlOptions) -> Update:
             loss: Tensor | float = 0.0
             if part.clean is not None:
                 loss += options.pixel_weight * F.l1_loss(edited, part.clean)
-            if untuned is not None:  # between Gaussians of one spread, for each pixel
-                loss += (
-                    options.kl_weight * F.mse_loss(edited, untuned) / (2 * options.exploration**2)
-                )
+            if untuned is not None:
+                loss += options.kl_weight * space.divergence(edited, untuned).mean()
             return space.log_prob(edited, taken), loss * len(edited) / options.batch
 
         log_prob, loss = judge(edited)

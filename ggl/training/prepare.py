@@ -13,7 +13,7 @@ from ggl.adapter import Adapter, choose_classifier, read_adapter
 from ggl.archive import read_archive
 from ggl.classifiers.classifier import load_classifier
 from ggl.classifiers.probe import fit_probe
-from ggl.classifiers.spec import ClassifierSpec
+from ggl.classifiers.spec import ClassifierSpec, own_name
 from ggl.console import say
 from ggl.data.dataset import Dataset, Loader, typical_side
 from ggl.data.discover import discover
@@ -80,6 +80,8 @@ def _trainable(options: TrainOptions, prior: Prior, edit: Edit, init: Adapter | 
     learns_tone = options.tone and not (isinstance(options, RlOptions) and options.group == 1)
     if learns_tone:
         tone = (tone or Tone(source)).requires_grad_()
+        if isinstance(options, RlOptions) and options.recipe == "restore":
+            tone.add_focus()
     return Editor(prior, edit, tone.to(prior.device) if tone else None)
 
 
@@ -110,13 +112,10 @@ def prepare(
     say(f"data: {listing}")
     init = _read_init(options, folder)
     choice: str | ClassifierSpec = options.classifier or (SAMPLE_CLASSIFIER if on_sample else CLIP)
-    if network is not None:
-        choice = ClassifierSpec(f"own:{type(network).__name__}", listing.classes)
-    elif init and init.classifier and options.classifier in (None, init.classifier.name):
-        choice = (
-            choice if init.classifier.kind == "function" and options.classifier else init.classifier
-        )
-    spec, positions = choose_classifier(choice, listing.classes, options.template)
+    earlier = init.classifier if init else None
+    if network is not None or (earlier and not options.classifier):
+        choice = own_name(network) if network is not None else earlier or choice
+    spec, positions = choose_classifier(choice, listing.classes, options.template, earlier)
     if spec.kind == "function" and not isinstance(options, RlOptions):
         raise UserError(f"no gradient passes through {spec.name}; train against it with train-rl")
     if options.prompt == "oracle":
@@ -146,14 +145,16 @@ def prepare(
     prior = files.load(device, dtype)
     say(f"prior: {edit.prior} at {edit.size} px; classifier: {spec.name}; {device}, {dtype}")
     if prior.text:  # a missing tokenizer should stop us before the run's folder is claimed
-        prior.text([options.prompt or ""], device)
+        prior.text([edit.prompt], device)
+    if prior.text and options.prompt == "oracle":
+        prior.text(prompts_for(spec.classes[:1], ORACLE_TEMPLATE), device)
 
     size = load_size(edit, train.side, classifier.size)
     loaders = [Loader(data, size, positions, device) for data in (train, held_out)]
     if spec.needs_fitting:
-        spec = distributed.gathered(fit_probe(classifier, spec, loaders[0]))[0]
-        classifier.set_head(**spec.probe)
-    micro_batch = options.micro_batch or hardware.micro_batch_for(device, size, training=True)
+        spec = fit_probe(classifier, spec, loaders[0])
+    heaviest = max(size, edit.size, (classifier.size or 0) // 4)  # pixels cost a classifier less
+    micro_batch = options.micro_batch or hardware.micro_batch_for(device, heaviest, training=True)
     job = Job(
         options,
         folder,

@@ -26,6 +26,7 @@ class Validation(NamedTuple):
 
 class Task(Protocol):
     folder: Path
+    best_file: str  # where the weights that validate best are kept
     fingerprint: int  # of the data; a checkpoint keeps it
     done: float  # the share of the run that is behind us; the loop sets it
     queries: int  # images shown to a black box so far, by this process

@@ -1,0 +1,1 @@
+"""The diffusion lab: generating, illusions, and small priors trained from scratch."""
