@@ -15,7 +15,7 @@ from ggl.data.listing import Class
 from ggl.data.names import match_classes
 from ggl.editor import Editor
 from ggl.errors import UserError
-from ggl.hub import ASSETS, CLASSIFIER_NAME, absolute_classifier, same_model
+from ggl.hub import CLASSIFIER_NAME, absolute_classifier, same_model
 from ggl.nets.weights import check_tensors
 from ggl.policy import Policy
 from ggl.prior import PriorFiles
@@ -69,31 +69,8 @@ class Adapter:
         return Editor(prior, self.edit, tone.to(device) if tone else None)
 
 
-def shipped_glasses() -> dict[str, Path]:
-    return {file.stem: file for file in ASSETS.glob("*.safetensors")}
-
-
-def adapter_path(run: str | Path) -> Path:
-    """The file behind a run folder, a LoRA folder, a file, or the name of shipped glasses."""
-    path, shipped = Path(run), shipped_glasses()
-    if path.is_file():
-        return path
-    for name in (runs.BEST, *lora_formats.FILE_NAMES):
-        if (path / name).is_file():
-            return path / name
-    if (path / runs.CHECKPOINT).is_file():
-        raise UserError(f"{run} has no adapter yet; finish its training with --resume")
-    if str(run) in shipped:
-        return shipped[str(run)]
-    if pickles := [file for file in path.glob("*") if file.suffix in (".bin", ".pt")]:
-        return pickles[0]  # reading it gives the remedy
-    raise UserError(
-        f"no glasses at {run}; give a run folder, an adapter file or one of: {', '.join(shipped)}"
-    )
-
-
 def read_adapter(run: str | Path) -> Adapter:
-    path = adapter_path(run)
+    path = runs.adapter_path(run)
     groups, header = read_archive(path)
     if header is None:  # another tool's LoRA says nothing of how to edit: assume the paper's way
         rl = any(".lora.down." in name for name in groups[""])
@@ -130,7 +107,7 @@ def choose_classifier(
         spec = ClassifierSpec(absolute_classifier(choice), classes)
         if earlier and earlier.probe and same_model(earlier.name, spec.name):
             spec = replace(earlier, name=spec.name)
-    elif isinstance(choice, str) and (Path(choice).exists() or choice in shipped_glasses()):
+    elif isinstance(choice, str) and (Path(choice).exists() or choice in runs.shipped_glasses()):
         with suppress(UserError):
             spec = read_adapter(choice).classifier
     elif isinstance(choice, str) and (FUNCTION_NAME.fullmatch(choice) or choice.startswith("own:")):

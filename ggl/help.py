@@ -58,7 +58,7 @@ def help_text(kind: Any, program: str, defaults: object | None) -> str:
         if default is True:
             text = f"Don't {text[:1].lower()}{text[1:]}"
         if choices := _choices(field.type):
-            text += f" {'|'.join(choices)}"
+            text += f" ({', '.join(choices)})"
         if default is MISSING or _is_positional(field):
             usage.append(label if default is MISSING else f"[{label}]")
         elif not isinstance(default, bool | Path) and default not in (None, "", ()):

@@ -14,7 +14,6 @@ from ggl.errors import UserError
 from ggl.hub import read_json
 from ggl.nets.weights import read_tensors
 
-FILE_NAMES = ("pytorch_lora_weights.safetensors", "adapter_model.safetensors")
 _DIFFUSERS_CONFIG = "lora_adapter_metadata"
 _KEY = re.compile(
     r"(?:base_model\.model\.)?(?:unet\.|(?P<kohya>lora_unet_))?(?P<layer>.+?)"

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -28,12 +29,15 @@ def load_lpips(device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
 
     try:
         with warnings.catch_warnings(action="ignore"):  # it calls torchvision the old way
-            network = lpips.LPIPS(net="alex", verbose=False).to(device)
+            network = lpips.LPIPS(net="alex", pretrained=False, verbose=False).to(device)
     except OSError as error:
         raise UserError(
             "can't download AlexNet for LPIPS; copy torchvision's file into "
             f"{torch.hub.get_dir()}/checkpoints, or pass --lpips-weight 0"
         ) from error
+    # The package's own weights, in a format that torch now opens only when told to trust it.
+    heads = Path(lpips.__file__).with_name("weights") / "v0.1" / "alex.pth"
+    network.load_state_dict(torch.load(heads, device, weights_only=False), strict=False)
     return lambda a, b: network(a, b, normalize=True).flatten()
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from ggl.errors import UserError
 from ggl.files import write_json
-from ggl.hub import read_json, same_model
+from ggl.hub import ASSETS, read_json, same_model
 from ggl.settings import LoopOptions
 
 FORMAT = 2
@@ -19,6 +19,7 @@ LAST = "last.safetensors"
 INIT = "init.safetensors"
 SHEET = "before-after.png"
 CURVES = "curves.png"
+LORA_FILES = ("pytorch_lora_weights.safetensors", "adapter_model.safetensors")
 ROOT = Path("runs")
 LENGTHS = ("minutes", "epochs", "updates")
 # A resumed run may move to another machine, find its data elsewhere, or go on for longer.
@@ -36,6 +37,29 @@ def check_format(header: dict[str, Any], path: Path) -> None:
         raise UserError(
             f"{path} has format {header.get('format')}, too new for this ggl; upgrade ggl"
         )
+
+
+def shipped_glasses() -> dict[str, Path]:
+    return {file.stem: file for file in ASSETS.glob("*.safetensors")}
+
+
+def adapter_path(run: str | Path) -> Path:
+    """The file behind a run folder, a LoRA folder, a file, or the name of shipped glasses."""
+    path, shipped = Path(run), shipped_glasses()
+    if path.is_file():
+        return path
+    for name in (BEST, *LORA_FILES):
+        if (path / name).is_file():
+            return path / name
+    if (path / CHECKPOINT).is_file():
+        raise UserError(f"{run} has no adapter yet; finish its training with --resume")
+    if str(run) in shipped:
+        return shipped[str(run)]
+    if pickles := [file for file in path.glob("*") if file.suffix in (".bin", ".pt")]:
+        return pickles[0]  # reading it gives the remedy
+    raise UserError(
+        f"no glasses at {run}; give a run folder, an adapter file or one of: {', '.join(shipped)}"
+    )
 
 
 def numbered(stem: str) -> list[Path]:

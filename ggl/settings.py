@@ -38,11 +38,33 @@ FUNCTION_NAME = re.compile(r"([\w.]+|.+\.py):\w+")
 
 # The headings of --help. A flag in none of them stands under the command's own.
 GROUPS = {
-    "data": ("data", "class_names", "download", "skip_unreadable", "degrade", "augment"),
+    "data": (
+        "data",
+        "train_data",
+        "limit",
+        "corruptions",
+        "severities",
+        "class_names",
+        "download",
+        "skip_unreadable",
+        "degrade",
+        "augment",
+    ),
     "models": ("classifier", "template", "prior", "init"),
     "run": ("out", "resume", "dry_run", "minutes", "epochs", "updates", "seed", "tensorboard"),
     "edit": ("recipe", "size", "steps", "strength", "eta", "prompt", "guidance", "anneal"),
     "optimiser": ("batch", "lr", "weight_decay", "max_grad_norm", "rank", "targets", "tone"),
+    "loss": ("label_weight", "pixel_weight", "feature_weight", "last_steps"),
+    "PPO": (
+        "reward",
+        "queries",
+        "group",
+        "exploration",
+        "lpips_weight",
+        "kl_weight",
+        "clip",
+        "ppo_epochs",
+    ),
     "validation": ("validation_size", "validations", "policy", "checkpoint_minutes"),
     "hardware": ("device", "precision", "compile", "micro_batch", "recompute"),
 }
@@ -280,7 +302,7 @@ class RlOptions(TrainOptions):
     """Stop before the classifier and the reward have seen more images than this."""
     group: int = 4
     """Rollouts an image, in opposite pairs. 1 is the paper's way, with no tone or pixel loss."""
-    exploration: float = 0.3
+    exploration: float = 0.6
     """How far a rollout strays along each direction, as a share; under --group 1, in pixels."""
     lpips_weight: float = 0.0
     """The penalty on perceptual drift."""
@@ -296,7 +318,7 @@ class RlOptions(TrainOptions):
         return 5 if self.group > 1 else super().warmup_updates
 
     def rate_for(self, parameter: str) -> float:
-        return self.lr * (4 if parameter.startswith("tone.") else 1)  # few weights, so little noise
+        return self.lr * (3 if parameter.startswith("tone.") else 1)  # few weights, so little noise
 
     def usual_length(self, on_sample: bool) -> dict[str, Any]:
         if self.queries:

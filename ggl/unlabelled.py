@@ -16,6 +16,7 @@ from ggl.console import progress, say
 from ggl.data.folders import image_files
 from ggl.data.images import open_image, stored_size
 from ggl.errors import UserError
+from ggl.runs import adapter_path
 
 if TYPE_CHECKING:
     from ggl.glasses import Glasses
@@ -41,6 +42,7 @@ class UnlabelledOptions:
 
     def files(self, ignored: Path | None = None) -> list[Path]:
         """Each image once. Searching passes over the subfolder `ignored`."""
+        adapter_path(self.run)  # the other thing that may be missing
         found: dict[Path, Path] = {}
         skipped: Counter[str] = Counter()
         for given in self.images:

@@ -1,4 +1,5 @@
 import shutil
+from functools import partial
 
 import pytest
 import timm
@@ -56,7 +57,7 @@ def test_open_clip_matches_the_library_with_quick_gelu(open_clip_model):
     expected, _ = model.eval().get_logits((images - 0.4) / 0.3, open_clip.tokenize(PROMPTS))
     classifier = load(f"open_clip:{open_clip_model}")
     assert_close(classifier(images), expected)
-    assert any(type(module).__name__ == "QuickGELU" for module in classifier.modules())
+    assert any(type(module).__name__ == "QuickGELU" for module in classifier.network.modules())
 
 
 def test_a_transformers_head_is_matched_by_name_and_keeps_its_other_outputs(vit):
@@ -97,7 +98,7 @@ def test_gradients_reach_the_image_and_no_weight(pattern, model, request):
     step = 0.01 * images.grad / images.grad.norm()
     slope = (classifier(images + step) - classifier(images - step))[0, 0].item() / 0.02
     assert slope == pytest.approx(images.grad.norm().item(), rel=0.05)
-    assert all(parameter.grad is None for parameter in classifier.parameters())
+    assert all(parameter.grad is None for parameter in classifier.network.parameters())
 
 
 def test_a_head_without_weights_is_refused_and_not_left_random(vit, tmp_path):
@@ -130,8 +131,15 @@ def test_class_scores(kind, expected):
 def test_the_reward_is_the_change_less_lpips_and_is_clamped(monkeypatch):
     import lpips
 
-    network = lpips.LPIPS(net="alex", pnet_rand=True, verbose=False)
-    monkeypatch.setattr(lpips, "LPIPS", lambda **_: network)
+    def seeded(**options):  # AlexNet itself is a download
+        torch.manual_seed(0)
+        return build(pnet_rand=True, **options)
+
+    build = lpips.LPIPS
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "load", partial(torch.load, weights_only=False))
+        network = seeded(net="alex", verbose=False)
+    monkeypatch.setattr(lpips, "LPIPS", seeded)
     edited, originals, labels = (
         torch.rand(2, 3, 64, 64),
         torch.rand(2, 3, 64, 64),

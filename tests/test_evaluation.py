@@ -10,6 +10,7 @@ import torch
 
 import ggl as library
 from ggl.adapter import read_adapter
+from ggl.classifiers.classifier import Classifier
 from ggl.cli import main
 from ggl.data.corruptions import STANDARD
 from ggl.data.listing import Item
@@ -195,6 +196,6 @@ def test_loaded_glasses_edit_any_size_and_skip_gated_out_images(run):
     glasses.editor.prior.unet.register_forward_hook(lambda _, inputs, out: passes.append(len(out)))
     images = torch.zeros(3, 3, 16, 16)
     images[0] = 1
-    glasses._classifier.forward = lambda x: 20 * x[:, :, 0, 0] * torch.tensor([1, 0, 0])
+    glasses._classifier = Classifier(lambda x: 20 * x[:, :, 0, 0] * torch.tensor([1, 0, 0]), None)
     assert glasses.classify(images)[0].tolist() == [20, 0, 0]
     assert passes == [2]

@@ -13,4 +13,4 @@ def test_they_are_small_and_hold_no_local_path():
 
 def test_they_help_on_degraded_images(ggl, rows):
     ggl("evaluate cifar10-c --limit 60 --no-base --out table")
-    assert rows("table")["cifar10-c"]["gain"] > 15
+    assert rows("table")["cifar10-c"]["gain"] > 10

@@ -208,3 +208,7 @@ def assert_close(ours, reference, tolerance=1e-4):
     assert ours.shape == reference.shape
     assert reference.abs().max() > 0
     assert (ours - reference).abs().max() <= tolerance * reference.abs().max()
+
+
+def read(path):
+    return torch.tensor(np.array(Image.open(path))).permute(2, 0, 1) / 255

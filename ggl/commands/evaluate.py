@@ -27,6 +27,11 @@ def _newest_sample_runs() -> list[str]:
 def main(arguments: list[str]) -> None:
     flags = parse(Flags, arguments, "ggl evaluate")
     flags.check()
+    for run in flags.run:
+        runs.adapter_path(run)
+    from ggl.data.discover import discover
+
+    listing = discover(flags.data, flags.class_names, flags.download) if flags.data else None
     from ggl.evaluation.table import evaluate
 
-    evaluate(list(flags.run) or ([] if flags.data else _newest_sample_runs()), flags)
+    evaluate(list(flags.run) or ([] if flags.data else _newest_sample_runs()), flags, listing)

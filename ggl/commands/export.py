@@ -8,6 +8,7 @@ import tyro
 from ggl.errors import UserError
 from ggl.files import replacing
 from ggl.flags import parse
+from ggl.runs import LORA_FILES, adapter_path
 
 
 @dataclass(frozen=True)
@@ -22,16 +23,17 @@ class Flags:
 
 def main(arguments: list[str]) -> None:
     flags = parse(Flags, arguments, "ggl export")
-    from ggl.adapter import read_adapter
-    from ggl.lora_formats import FILE_NAMES, exported
-
-    path = flags.out if flags.out.suffix == ".safetensors" else flags.out / FILE_NAMES[0]
+    adapter_path(flags.run)
+    path = flags.out if flags.out.suffix == ".safetensors" else flags.out / LORA_FILES[0]
     if path.exists():
         raise UserError(f"{path} exists; remove it, or change --out")
+    from ggl.adapter import read_adapter
+    from ggl.lora_formats import exported
+
     adapter = read_adapter(flags.run)
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
         file.write(exported(adapter.lora))
     print(f"wrote {path}, for {adapter.edit.prior}")
     if adapter.tone:
-        print("It holds the UNet's LoRA alone; the gain and offset stay in the run's adapter.")
+        print("It holds the UNet's LoRA alone; the tone stays in the run's adapter.")

@@ -42,6 +42,5 @@ def main(arguments: list[str]) -> None:
     if flags.out:
         write_csv(flags.out, [HEADINGS, *rows])
     say(f"wrote {flags.out}" if flags.out else aligned([HEADINGS, *rows]))
-    say(
-        f"the glasses changed {sum(row[-1] == 'yes' for row in rows):,} of {len(rows):,} predictions"
-    )
+    changed = sum(row[-1] == "yes" for row in rows)
+    say(f"the glasses changed {changed:,} of {len(rows):,} predictions")

@@ -4,13 +4,16 @@ Lengths are in units of a 32nd of the image's side. Random numbers come from a C
 a seed gives the same images on every device.
 """
 
+import io
 import math
 from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
+from ggl.data.dataset import as_pixels, image_tensor
 from ggl.diffusion.noise import generator
 
 CLEAN_SHARE = 0.08  # of training images are left alone, so that the glasses learn to do no harm
@@ -112,12 +115,11 @@ def camera_shake(x: Tensor, dice: Dice) -> Tensor:
 
 
 def compression(x: Tensor, dice: Dice) -> Tensor:
-    from torchvision.transforms.v2.functional import jpeg
-
-    qualities = dice.log_uniform(8, 75).flatten().int().tolist()
-    pixels = (x * 255).round().byte().cpu()  # the codec runs on the CPU only
-    coded = [jpeg(image, quality) for image, quality in zip(pixels, qualities, strict=True)]
-    return torch.stack(coded).to(x.device) / 255
+    coded = []
+    for pixels, quality in zip(as_pixels(x), dice.log_uniform(8, 75).flatten(), strict=True):
+        Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=int(quality))
+        coded.append(image_tensor(Image.open(file)))
+    return torch.stack(coded).to(x.device)
 
 
 def resampling(x: Tensor, dice: Dice) -> Tensor:

@@ -81,6 +81,10 @@ def open_job(
 ) -> Iterator["Job"]:
     """`listing` takes the place of --data, and `network` of --classifier."""
     with claimed(options) as folder:
+        from ggl.data.discover import discover
+
+        if options.data:
+            listing = discover(options.data, options.class_names, options.download)
         from ggl.training.prepare import prepare
 
         yield prepare(options, folder, listing, network)

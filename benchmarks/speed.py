@@ -1,0 +1,120 @@
+"""Time ggl and its peers on the same work, with the same weights, precision and batch.
+
+Each side runs in a process of its own. It first does the work on small images, and stops unless
+its outputs or gradients agree with ours. Finished sides are kept in --work, so a run resumes.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import speed_setup
+
+from ggl import hardware
+from ggl.console import aligned
+from ggl.files import write_json
+
+HERE = Path(__file__).parent
+PROMPT = "De-camouflage the animal"
+
+
+def works(flags):
+    """Each piece of work, and its peers. `steps` are taken from the end of a `grid`."""
+    sd = {"size": flags.size, "check_size": 64, "batch": 1, "prompt": "", "guidance": 1.0}
+    sft = sd | {"grid": 10, "steps": 4, "eta": 0.0}
+    rl = sd | {"kind": "rl", "grid": 50, "steps": flags.rl_steps, "eta": 1.0, "batch": 2}
+    guided = {"prompt": PROMPT, "guidance": 7.0}
+    long_edit = rl | guided | {"kind": "edit", "steps": 20, "batch": 1}
+    cifar = {"size": 32, "check_size": 32, "batch": 16, "repeats": 5}
+    return {
+        "CIFAR prior, forward": (cifar | {"kind": "cifar_forward"}, ["plain", "tuned"]),
+        "CIFAR prior, training step": (cifar | {"kind": "cifar_step"}, ["plain", "tuned"]),
+        "paper edit": (sft | {"kind": "edit"}, ["plain", "tuned"]),
+        "paper SFT update": (sft | {"kind": "sft"}, ["plain", "tuned"]),
+        "paper RL round, empty prompt": (rl, ["imageddpo"]),
+        "paper RL round, guided": (rl | guided, ["imageddpo"]),
+        "restore edit / 20-step guided edit (different work)": (
+            long_edit | {"ours": "restore"},
+            ["plain"],
+        ),
+    }
+
+
+def measure(side, work, flags):
+    job = {"repeats": flags.repeats, **work, "side": side, "folder": str(flags.work)}
+    job |= {"device": str(flags.device), "dtype": flags.dtype, "cifar": flags.cifar}
+    stem = speed_setup.stem(job | {"side": None})
+    job |= {"compiles": (side == "tuned" and not flags.quick) or (side == "ours" and flags.compile)}
+    job |= {"reference": str(flags.work / f"{stem}.safetensors"), "seeds": speed_setup.SEEDS}
+    result = flags.work / f"{speed_setup.stem(job)}.json"
+    if not result.exists():
+        script = {"ours": "ours.py", "imageddpo": "authors.py"}.get(side, "libraries.py")
+        environment = dict(os.environ)
+        if side == "imageddpo":
+            environment["PYTHONPATH"] = str(speed_setup.authors_packages(flags.work))
+        command = [sys.executable, HERE / "sides" / script, json.dumps(job), result]
+        subprocess.run(command, env=environment, check=True)
+    return json.loads(result.read_text())
+
+
+def rows_for(name, work, peers, flags, rate):
+    ours = measure("ours", work, flags)
+    for peer in peers:
+        theirs = measure(peer, work, flags)
+        label = "channels-last" if peer == "tuned" and flags.quick else peer
+        yield {
+            "name": f"{name}, against {label}",
+            "ours_s": ours["seconds"],
+            "peer_s": theirs["seconds"],
+            "ratio": theirs["seconds"] / ours["seconds"],
+            "peak_mb": ours["peak_mb"],
+            "peer_peak_mb": theirs["peak_mb"],
+            "compile_s": ours["compile_s"],
+            "peer_compile_s": theirs["compile_s"],
+            "matrix_share": speed_setup.arithmetic(work, flags) / ours["seconds"] / rate,
+            "matrix_gflops": rate / 1e9,
+            "disagreement": theirs["disagreement"],
+            "timed_runs": ours["timed_runs"],
+            "work": work | {"device": str(flags.device), "dtype": flags.dtype},
+        }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", type=Path, help="where to write the rows")
+    parser.add_argument("--quick", action="store_true", help="256 px, 2 RL steps, no compiling")
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of the names to run")
+    parser.add_argument("--size", type=int, help="512")
+    parser.add_argument("--rl-steps", type=int, help="20")
+    parser.add_argument("--repeats", type=int, help="3")
+    parser.add_argument("--compile", action="store_true", help="compile our side too")
+    parser.add_argument("--device", default="auto", type=hardware.pick_device)
+    parser.add_argument("--precision", default="auto", choices=["auto", "fp32", "bf16"])
+    parser.add_argument("--formats", type=Path, help="real configs; by default, built-in shapes")
+    parser.add_argument("--cifar", default="google/ddpm-cifar10-32", help="or 'random'")
+    parser.add_argument("--work", type=Path, help="5 GB; by default a temporary folder")
+    flags = parser.parse_args()
+    usual = {"size": (512, 256), "rl_steps": (20, 2), "repeats": (3, 1)}
+    vars(flags).update({k: getattr(flags, k) or pair[flags.quick] for k, pair in usual.items()})
+    dtype = hardware.pick_dtype(flags.device, flags.precision, training=True)
+    flags.dtype, rows = str(dtype).removeprefix("torch."), []
+    with tempfile.TemporaryDirectory() as scratch:
+        flags.work = (flags.work or Path(scratch)).resolve()
+        flags.cifar = speed_setup.make_models(flags.work, flags.formats, flags.cifar)
+        rate = speed_setup.matrix_rate(flags.device, dtype)
+        for name, (work, peers) in works(flags).items():
+            if any(part in name for part in flags.only):
+                rows += rows_for(name, work, peers, flags, rate)
+                if flags.json:
+                    write_json(flags.json, rows)
+    columns = ["ours_s", "peer_s", "ratio", "peak_mb", "peer_peak_mb", "matrix_share"]
+    lines = [[row["name"], *(f"{row[column]:.2f}" for column in columns)] for row in rows]
+    print(aligned([["", *columns], *lines]))
+
+
+if __name__ == "__main__":
+    main()
