@@ -46,6 +46,7 @@ VARIANTS = {
     "logit reward": ("--reward logit", []),
     "KL anchor": ("--kl-weight 0.01", []),
     "random directions": ("", [(exploration, "directions", random_directions)]),
+    "no overflow loss": ("", [(ppo, "OVERFLOW_WEIGHT", 0.0)]),
     "no tone": ("--no-tone", []),
     "frozen LoRA": ("", [(RlOptions, "rate_for", only_the_tone)]),
     "two steps": ("--steps 2", []),

@@ -24,11 +24,11 @@ PROMPT = "De-camouflage the animal"
 
 def works(flags):
     """Each piece of work, and its peers. `steps` are taken from the end of a `grid`."""
-    sd = {"size": flags.size, "check_size": 64, "batch": 1, "prompt": "", "guidance": 1.0}
+    sd = {"size": flags.size, "check_size": 128, "batch": 1, "prompt": "", "guidance": 1.0}
     sft = sd | {"grid": 10, "steps": 4, "eta": 0.0}
     rl = sd | {"kind": "rl", "grid": 50, "steps": flags.rl_steps, "eta": 1.0, "batch": 2}
     guided = {"prompt": PROMPT, "guidance": 7.0}
-    long_edit = rl | guided | {"kind": "edit", "steps": 20, "batch": 1}
+    long_edit = rl | guided | {"kind": "edit", "steps": 20, "batch": 1, "check_size": 64}
     cifar = {"size": 32, "check_size": 32, "batch": 16, "repeats": 5}
     return {
         "CIFAR prior, forward": (cifar | {"kind": "cifar_forward"}, ["plain", "tuned"]),
@@ -45,11 +45,12 @@ def works(flags):
 
 
 def measure(side, work, flags):
-    job = {"repeats": flags.repeats, **work, "side": side, "folder": str(flags.work)}
-    job |= {"device": str(flags.device), "dtype": flags.dtype, "cifar": flags.cifar}
-    stem = speed_setup.stem(job | {"side": None})
-    job |= {"compiles": (side == "tuned" and not flags.quick) or (side == "ours" and flags.compile)}
+    job = {"repeats": flags.repeats, "dtype": flags.dtype, "side": side, "folder": str(flags.work)}
+    job |= {"device": str(flags.device), "cifar": flags.cifar}
+    stem = speed_setup.stem(job | work | {"side": None})
+    job |= {"compiles": {"tuned": not flags.quick, "ours": flags.compile}.get(side, False)}
     job |= {"reference": str(flags.work / f"{stem}.safetensors"), "seeds": speed_setup.SEEDS}
+    job |= work
     result = flags.work / f"{speed_setup.stem(job)}.json"
     if not result.exists():
         script = {"ours": "ours.py", "imageddpo": "authors.py"}.get(side, "libraries.py")
@@ -62,6 +63,10 @@ def measure(side, work, flags):
 
 
 def rows_for(name, work, peers, flags, rate):
+    # In half precision the peers draw other noise, so the sides are compared in fp32 first.
+    check = {"dtype": "float32", "size": work["check_size"], "repeats": 1, "compiles": False}
+    check = work if flags.dtype == "float32" else work | check
+    errors = {side: measure(side, check, flags)["disagreement"] for side in ["ours", *peers]}
     ours = measure("ours", work, flags)
     for peer in peers:
         theirs = measure(peer, work, flags)
@@ -77,7 +82,7 @@ def rows_for(name, work, peers, flags, rate):
             "peer_compile_s": theirs["compile_s"],
             "matrix_share": speed_setup.arithmetic(work, flags) / ours["seconds"] / rate,
             "matrix_gflops": rate / 1e9,
-            "disagreement": theirs["disagreement"],
+            "disagreement": errors[peer],
             "timed_runs": ours["timed_runs"],
             "work": work | {"device": str(flags.device), "dtype": flags.dtype},
         }
@@ -95,7 +100,7 @@ def main():
     parser.add_argument("--device", default="auto", type=hardware.pick_device)
     parser.add_argument("--precision", default="auto", choices=["auto", "fp32", "bf16"])
     parser.add_argument("--formats", type=Path, help="real configs; by default, built-in shapes")
-    parser.add_argument("--cifar", default="google/ddpm-cifar10-32", help="or 'random'")
+    parser.add_argument("--offline", action="store_true", help="random CIFAR prior; no imageddpo")
     parser.add_argument("--work", type=Path, help="5 GB; by default a temporary folder")
     flags = parser.parse_args()
     usual = {"size": (512, 256), "rl_steps": (20, 2), "repeats": (3, 1)}
@@ -104,11 +109,14 @@ def main():
     flags.dtype, rows = str(dtype).removeprefix("torch."), []
     with tempfile.TemporaryDirectory() as scratch:
         flags.work = (flags.work or Path(scratch)).resolve()
-        flags.cifar = speed_setup.make_models(flags.work, flags.formats, flags.cifar)
+        flags.cifar = speed_setup.make_models(flags.work, flags.formats, flags.offline)
+        print("timing matrix products", flush=True)
         rate = speed_setup.matrix_rate(flags.device, dtype)
+        print(f"timed {rate / 1e9:.0f} GFLOP/s", flush=True)
         for name, (work, peers) in works(flags).items():
             if any(part in name for part in flags.only):
-                rows += rows_for(name, work, peers, flags, rate)
+                present = [peer for peer in peers if not (flags.offline and peer == "imageddpo")]
+                rows += rows_for(name, work, present, flags, rate)
                 if flags.json:
                     write_json(flags.json, rows)
     columns = ["ours_s", "peer_s", "ratio", "peak_mb", "peer_peak_mb", "matrix_share"]

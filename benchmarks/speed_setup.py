@@ -21,6 +21,7 @@ from ggl.nets.single_file import SCHEDULER
 from ggl.nets.unet import UNet
 from ggl.nets.vae import VAE
 from ggl.prior import PriorFiles
+from ggl.settings import CIFAR_PRIOR
 
 VAE_SIDES = (("Down", "En"), ("Up", "De"))
 SEEDS = [digest("noise", 0, image) for image in range(2)]  # so that the peers draw our noise
@@ -71,7 +72,10 @@ def _save_models(work, formats):
     diffusers.AutoencoderKL.from_config(vae).save_pretrained(sd / "vae")
     text = config("sd15/text_encoder", hidden_size=768, intermediate_size=3072)
     text = transformers.CLIPTextConfig(**{"num_attention_heads": 12} | text)
-    transformers.CLIPTextModel(text).save_pretrained(sd / "text_encoder")
+    text.save_pretrained(sd / "text_encoder")
+    weights = transformers.CLIPTextModel(text).state_dict()  # named as in the real file
+    weights = {f"text_model.{k.removeprefix('text_model.')}": v for k, v in weights.items()}
+    save_file(weights, sd / "text_encoder/model.safetensors", {"format": "pt"})
     scheduler = SCHEDULER | {"_class_name": "DDIMScheduler", "clip_sample": False}
     diffusers.DDIMScheduler.from_config(scheduler).save_pretrained(sd / "scheduler")
     parts = {"unet": "UNet2DConditionModel", "vae": "AutoencoderKL", "scheduler": "DDIMScheduler"}
@@ -105,8 +109,8 @@ def _save_lora(prior, targets, rank, path):
     save_file({k: 0.02 * torch.randn(t.shape, generator=source) for k, t in factors.items()}, path)
 
 
-def make_models(work, formats, cifar):
-    """Returns the CIFAR prior's folder. A folder `sd15` that is already in `work` is kept."""
+def make_models(work, formats, offline):
+    """Returns the CIFAR prior's folder."""
     if not (work / "sd15/model_index.json").exists() or not (work / "cifar").exists():
         shutil.rmtree(work / "sd15", ignore_errors=True)
         maker = multiprocessing.get_context("spawn").Process(
@@ -114,9 +118,7 @@ def make_models(work, formats, cifar):
         )
         maker.start()  # in a process of its own, which gives its memory back
         maker.join()
-    folder = (
-        work / "cifar" if cifar == "random" else model_folder(cifar, ["*.json", "*.safetensors"])
-    )
+    folder = work / "cifar" if offline else model_folder(CIFAR_PRIOR, ["*.json", "*.safetensors"])
     _save_lora(work / "sd15", "attention", 4, work / "sd15-lora.safetensors")
     _save_lora(folder, "wide", 16, work / "cifar-lora.safetensors")
     pixels = np.random.default_rng(0).integers(256, size=(8, 8, 8, 3), dtype=np.uint8)

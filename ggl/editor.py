@@ -100,15 +100,27 @@ class Editor:
         return sample(eps_fn, self.prior.schedule, x, times, self.edit.eta, noise, min_std)
 
     def finish(self, start: Start, x: Tensor) -> Tensor:
+        """The edit, which may stray outside [0, 1]."""
         size = start.images.shape[2:]
         if not self.restores:
-            return resized(self.decode(x), size).clamp(0, 1)
+            return resized(self.decode(x), size)
         # Only the difference is applied, so neither the VAE nor the working size costs detail.
         change = self.decode(x) - self.decode(start.x0)
         if self.tone:
             before = resized(start.images, change.shape[2:])
             change = self.tone.refocused(start.originals, before, change)
-        return (start.images + resized(change, size)).clamp(0, 1)
+        return start.images + resized(change, size)
+
+    def walk(
+        self, start: Start, noise: Noise, prompts: Prompts = None, last_steps: int | None = None
+    ) -> Tensor:
+        """The sampler's last state. Gradients, if they are on, pass through the `last_steps`."""
+        count = len(self.times) - 1
+        steps, tracking = self.steps(start.x, noise, prompts), torch.is_grad_enabled()
+        for remaining in range(count, 0, -1):
+            with torch.set_grad_enabled(tracking and remaining <= (last_steps or count)):
+                x = next(steps).x_next
+        return x
 
     def __call__(
         self,
@@ -117,16 +129,11 @@ class Editor:
         prompts: Prompts = None,
         last_steps: int | None = None,
     ) -> Tensor:
-        """Edit images in [0, 1]. Gradients, if they are on, pass through the `last_steps`."""
-        count = len(self.times) - 1
-        if count == 0:
+        """Edit images in [0, 1]."""
+        if len(self.times) == 1:
             return images
         start = self.start(images, noise)
-        steps, tracking = self.steps(start.x, noise, prompts), torch.is_grad_enabled()
-        for remaining in range(count, 0, -1):
-            with torch.set_grad_enabled(tracking and remaining <= (last_steps or count)):
-                x = next(steps).x_next
-        return self.finish(start, x)
+        return self.finish(start, self.walk(start, noise, prompts, last_steps)).clamp(0, 1)
 
 
 def default_prior(options: Options, side: int) -> tuple[PriorFiles, int]:

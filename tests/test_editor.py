@@ -83,7 +83,7 @@ def test_truncation_is_the_gradient_of_the_last_steps(sd):
     halfway = list(editor.steps(start.x, noise))[1].x_next.detach()
     editor.times = editor.times[2:]
     *_, last = editor.steps(halfway, noise)
-    assert_close(truncated, gradient(editor, editor.finish(start, last.x_next).sum()))
+    assert_close(truncated, gradient(editor, editor.finish(start, last.x_next).clamp(0, 1).sum()))
 
 
 def test_the_tone_starts_as_the_identity_and_learns_to_undo_low_contrast():

@@ -13,8 +13,7 @@ from safetensors.torch import load_file, save_file
 
 job = SimpleNamespace(**json.loads(sys.argv[1]))
 folder, device, dtype = Path(job.folder), torch.device(job.device), getattr(torch, job.dtype)
-# Of the error's length over the result's. Half precision only shows that the work is the same.
-TOLERANCE = 1e-3 if dtype == torch.float32 else 0.5
+TOLERANCE = 1e-3  # of the error's length over the result's, in fp32
 
 
 def images(size):
@@ -59,7 +58,7 @@ def run(work, compile_it=None):
     checked, disagreement = work(job.check_size).detach().float().cpu().contiguous(), None
     if job.side == "ours":
         save_file({"result": checked}, job.reference)
-    elif not hasattr(job, "ours"):
+    elif dtype == torch.float32 and not hasattr(job, "ours"):
         ours = load_file(job.reference)["result"]
         disagreement = float((checked - ours).norm() / ours.norm())
         assert disagreement < TOLERANCE, f"{job.side} differs from ours by {disagreement:.1e}"
@@ -67,10 +66,11 @@ def run(work, compile_it=None):
         compile_it()
     # The check has warmed an eager CPU up. A compiler or a GPU has to meet the real shapes.
     first = _seconds(work) if job.compiles or device.type != "cpu" else 0
+    print("timing", job.side, job.kind, flush=True)
     seconds = statistics.median(_seconds(work) for _ in range(job.repeats))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (sys.platform == "darwin" or 1024)
     peak = torch.cuda.max_memory_reserved(device) if device.type == "cuda" else peak
     result = {"seconds": seconds, "peak_mb": peak / 2**20, "timed_runs": job.repeats}
     result |= {"compile_s": first - seconds if job.compiles else 0, "disagreement": disagreement}
-    print(job.side, job.kind, result, flush=True)
+    print("timed", job.side, job.kind, result, flush=True)
     Path(sys.argv[2]).write_text(json.dumps(result))

@@ -27,6 +27,7 @@ from ggl.training.job import Job
 from ggl.training.task import Update
 
 ADVANTAGE_LIMIT = 5.0
+OVERFLOW_WEIGHT = 3.0
 PICTURE_EVERY = 10  # rounds
 _PICTURE_ROWS, _PICTURE_STATES = 4, 6
 
@@ -81,31 +82,36 @@ def ppo(job: Job, options: RlOptions) -> Update:
         return advantages_of(by_image, by_image).flatten()
 
     def roll_out_group(part: Batch, picture: str | None) -> Rollout:
-        def edit(by: Editor = editor) -> Tensor:
-            return by(part.images, Noise(options.seed, part.ids), job.oracle(part.labels))
+        def edit(by: Editor = editor) -> tuple[Tensor, Tensor]:
+            noise = Noise(options.seed, part.ids)
+            start = by.start(part.images, noise)
+            return start.images, by.finish(start, by.walk(start, noise, job.oracle(part.labels)))
 
         with torch.no_grad(), lora.disabled(editor.prior.unet):
-            untuned = edit(Editor(editor.prior, editor.edit)) if options.kl_weight else None
+            untuned = edit(Editor(editor.prior, editor.edit))[1] if options.kl_weight else None
         with torch.set_grad_enabled(one_pass):
-            edited = edit()
+            toned, edited = edit()
         space = Subspace.around(edited.detach(), part.images, options.exploration)
         tried = space.draw(edited.detach(), group, Noise(options.seed + 1, part.ids))
         taken = space.coordinates(tried)
         rewards = score(tried.flatten(0, 1).clamp(0, 1), part)
         draw(picture, lambda: [part.images, edited, *tried[: _PICTURE_STATES - 1]])
 
-        def judge(edited: Tensor) -> tuple[Tensor, Tensor | float]:
-            loss: Tensor | float = 0.0
+        def judge(toned: Tensor, edited: Tensor) -> tuple[Tensor, Tensor | float]:
+            # No rollout can bring back what was clipped, so rewards alone would overshoot.
+            loss = OVERFLOW_WEIGHT * sum(
+                F.l1_loss(x, x.detach().clamp(0, 1)) for x in (toned, edited)
+            )
             if part.clean is not None:
-                loss += options.pixel_weight * F.l1_loss(edited, part.clean)
+                loss += options.pixel_weight * F.l1_loss(edited.clamp(0, 1), part.clean)
             if untuned is not None:
                 loss += options.kl_weight * space.divergence(edited, untuned).mean()
             return space.log_prob(edited, taken), loss * len(edited) / options.batch
 
-        log_prob, loss = judge(edited)
+        log_prob, loss = judge(toned, edited)
         if one_pass:
             (loss - (group_advantages(rewards) * log_prob).sum() / terms).backward()
-        return Rollout([Action(log_prob.detach(), lambda: judge(edit()))], rewards)
+        return Rollout([Action(log_prob.detach(), lambda: judge(*edit()))], rewards)
 
     # Each factor's sums of grad log-prob and of reward x grad log-prob, over the round so far.
     sums: dict[Tensor, Tensor] = {}
@@ -137,7 +143,7 @@ def ppo(job: Job, options: RlOptions) -> Update:
                         again = partial(replay, states[-2], index, states[-1])
                         actions.append(Action(log_prob.detach(), again))
         with torch.no_grad():
-            edited = editor.finish(start, states[-1])
+            edited = editor.finish(start, states[-1]).clamp(0, 1)
         shown = [x[:_PICTURE_ROWS] for x in states[:-1][:: -(-len(states) // _PICTURE_STATES)]]
         draw(picture, lambda: [part.images, *map(editor.prior.codec.decode, shown), edited])
         rewards = score(edited, part)
