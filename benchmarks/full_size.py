@@ -26,7 +26,7 @@ from ggl.classifiers.spec import ClassifierSpec
 from ggl.data.listing import Class
 from ggl.diffusion.noise import Noise
 from ggl.editor import Editor
-from ggl.settings import Edit
+from ggl.recipes import Edit
 
 PROMPT = "De-camouflage the animal"
 

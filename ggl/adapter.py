@@ -15,11 +15,13 @@ from ggl.data.listing import Class
 from ggl.data.names import match_classes
 from ggl.editor import Editor
 from ggl.errors import UserError
+from ggl.fine_detail import FineDetail
 from ggl.hub import CLASSIFIER_NAME, absolute_classifier, same_model
 from ggl.nets.weights import check_tensors
 from ggl.policy import Policy
 from ggl.prior import PriorFiles
-from ggl.settings import FUNCTION_NAME, STABLE_DIFFUSION, Edit, default_edit
+from ggl.recipes import Edit, default_edit
+from ggl.settings import FUNCTION_NAME, STABLE_DIFFUSION
 from ggl.tone import Tone
 
 
@@ -59,6 +61,8 @@ class Adapter:
         tone = Tone(torch.Generator())
         if "focus" in self.tone:
             tone.add_focus()
+        if "fine.out" in self.tone:
+            tone.fine = FineDetail(torch.Generator())
         check_tensors(tone.state_dict(), self.tone, "the adapter's tone")
         tone.load_state_dict(self.tone)
         return tone.requires_grad_(False)

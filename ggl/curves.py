@@ -37,7 +37,7 @@ def curves_figure(metrics_path: Path) -> "Figure":
         axes = figure.add_subplot(1, len(panels), index + 1, title=title, xlabel="update")
         for key, label in keys.items():
             # The glasses' validation loss is cross-entropy alone, so it has another scale.
-            found = [] if key == "validation_loss" and points("cross_entropy") else points(key)
+            found = [] if key == "validation_loss" and points("validation_drift") else points(key)
             if found:
                 bins = np.array_split(np.array(found), min(len(found), _MOST_POINTS))
                 x, y = np.array([part.mean(0) for part in bins]).T

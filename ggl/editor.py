@@ -1,7 +1,6 @@
 """Image in, edited image out. The editor never sees a label."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -10,21 +9,18 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ggl import hardware
+from ggl.codec import Draw
 from ggl.diffusion.guidance import guided
 from ggl.diffusion.noise import Noise
 from ggl.diffusion.sampler import EpsFn, Step, sample
-from ggl.errors import UserError
-from ggl.hub import absolute_name
-from ggl.prior import Prior, PriorFiles
-from ggl.settings import CIFAR_PRIOR, SMALL_IMAGE, STABLE_DIFFUSION, Edit, Options
-from ggl.tone import Tone
-
-_LARGEST_PIXEL_SIZE = 128  # attention over more pixels than this is too slow for a default
-_LARGEST_FOR_A_BLACK_BOX = 512
+from ggl.prior import Prior
+from ggl.recipes import Edit
+from ggl.tiles import by_tiles
+from ggl.tone import THUMBNAIL, Tone
 
 
 class Start(NamedTuple):
-    originals: Tensor
+    originals: Tensor  # for the tone to look at; always whole, even if the rest is a tile
     images: Tensor  # after the tone, at the input's size
     x0: Tensor  # the same, in the prior's space
     x: Tensor  # the sampler's first state
@@ -38,6 +34,12 @@ class Oracle(NamedTuple):
 
 
 Prompts = Oracle | list[str] | None
+
+
+def _repeated(prompts: Prompts, times: int) -> Prompts:
+    if isinstance(prompts, Oracle):
+        return Oracle(prompts.prompts * times, prompts.guidance)
+    return prompts and prompts * times
 
 
 def resized(images: Tensor, size: Sequence[int]) -> Tensor:
@@ -83,8 +85,11 @@ class Editor:
         given = text(prompts, device) if text and any(prompts) else None
         return guided(self._network, given, empty, guidance)
 
-    def start(self, originals: Tensor, noise: Noise) -> Start:
-        images = self.tone(originals) if self.tone else originals
+    def toned(self, originals: Tensor) -> Tensor:
+        return self.tone(originals) if self.tone else originals
+
+    def start(self, originals: Tensor, noise: Draw, images: Tensor | None = None) -> Start:
+        images = self.toned(originals) if images is None else images
         working = resized(images, (self.edit.size, self.edit.size))
         # The tone learns through `finish`; a gradient through the VAE's encoder isn't worth it.
         working = working if self.prior.codec.lossless else working.detach()
@@ -94,7 +99,7 @@ class Editor:
         return Start(originals, images, x0, x)
 
     def steps(
-        self, x: Tensor, noise: Noise, prompts: Prompts = None, min_std: float = 0.0, first: int = 0
+        self, x: Tensor, noise: Draw, prompts: Prompts = None, min_std: float = 0.0, first: int = 0
     ) -> Iterator[Step]:
         eps_fn, times = self.eps_fn(len(x), prompts), self.times[first:]
         return sample(eps_fn, self.prior.schedule, x, times, self.edit.eta, noise, min_std)
@@ -109,10 +114,13 @@ class Editor:
         if self.tone:
             before = resized(start.images, change.shape[2:])
             change = self.tone.refocused(start.originals, before, change)
+            if self.tone.fine and self.edit.tile:
+                coarse, after = resized(before, size), resized(before + change, size)
+                return self.tone.fine(coarse, after, start.images - coarse)
         return start.images + resized(change, size)
 
     def walk(
-        self, start: Start, noise: Noise, prompts: Prompts = None, last_steps: int | None = None
+        self, start: Start, noise: Draw, prompts: Prompts = None, last_steps: int | None = None
     ) -> Tensor:
         """The sampler's last state. Gradients, if they are on, pass through the `last_steps`."""
         count = len(self.times) - 1
@@ -121,6 +129,43 @@ class Editor:
             with torch.set_grad_enabled(tracking and remaining <= (last_steps or count)):
                 x = next(steps).x_next
         return x
+
+    def patch(
+        self,
+        originals: Tensor,
+        images: Tensor,
+        noise: Draw,
+        prompts: Prompts,
+        last_steps: int | None,
+    ) -> Tensor:
+        """From toned `images` that the prior takes in one piece, to their edit."""
+        start = self.start(originals, noise, images)
+        return self.finish(start, self.walk(start, noise, prompts, last_steps))
+
+    def unclamped(
+        self,
+        originals: Tensor,
+        noise: Noise,
+        prompts: Prompts = None,
+        last_steps: int | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The images after the tone, which sees each one whole, and after the edit."""
+        images, count = self.toned(originals), len(originals)
+        if not self.edit.tile:
+            return images, self.patch(originals, images, noise, prompts, last_steps)
+
+        def edit_tiles(tiles: Tensor) -> Tensor:
+            times = len(tiles) // count
+
+            def draw(like: Tensor) -> Tensor:
+                return torch.cat([noise(part) for part in like.split(count)])
+
+            whole = thumbnails.repeat(times, 1, 1, 1)
+            return self.patch(whole, tiles, draw, _repeated(prompts, times), last_steps)
+
+        thumbnails = resized(originals, THUMBNAIL)
+        batch = hardware.micro_batch_for(images.device, self.edit.size, training=True)
+        return images, by_tiles(edit_tiles, images, self.edit.tile, batch)
 
     def __call__(
         self,
@@ -132,38 +177,4 @@ class Editor:
         """Edit images in [0, 1]."""
         if len(self.times) == 1:
             return images
-        start = self.start(images, noise)
-        return self.finish(start, self.walk(start, noise, prompts, last_steps)).clamp(0, 1)
-
-
-def default_prior(options: Options, side: int) -> tuple[PriorFiles, int]:
-    """The prior for images of this side, and the size at which it should work."""
-    files = PriorFiles(options.prior or (CIFAR_PRIOR if side <= SMALL_IMAGE else STABLE_DIFFUSION))
-    fitted = min(side, _LARGEST_PIXEL_SIZE) // files.size_multiple * files.size_multiple
-    return files, files.native_size if files.vae else max(files.native_size, fitted)
-
-
-def load_size(edit: Edit | None, image_side: int, classifier_size: int | None) -> int:
-    """The side at which images are loaded: enough for the prior and for the classifier."""
-    working = edit.size if edit else 0
-    if classifier_size is None:  # a user's own may take nothing but its data's size
-        return min(image_side, max(working, _LARGEST_FOR_A_BLACK_BOX))
-    return max(working, min(image_side, classifier_size))
-
-
-def with_flags(edit: Edit, options: Options) -> Edit:
-    """`edit`, changed by the flags that were given. An oracle prompt is never stored in it."""
-    names = ("prior", "size", "steps", "strength", "eta", "guidance", "prompt")
-    given = {name: value for name in names if (value := getattr(options, name)) is not None}
-    edit = replace(edit, **given)
-    prompt = "" if edit.prompt == "oracle" else edit.prompt
-    return replace(edit, prior=absolute_name(edit.prior), prompt=prompt)
-
-
-def check_edit(edit: Edit, files: PriorFiles, oracle: bool = False) -> None:
-    files.check_prompt("oracle" if oracle else edit.prompt)
-    if edit.size % files.size_multiple:
-        raise UserError(f"--size {edit.size} won't fit; use a multiple of {files.size_multiple}")
-    times = files.schedule.times(edit.steps, edit.strength, direct=edit.recipe == "restore")
-    if edit.steps > files.schedule.length or len(times.unique()) < len(times):
-        raise UserError(f"--steps {edit.steps} is more than the schedule has room for; lower it")
+        return self.unclamped(images, noise, prompts, last_steps)[1].clamp(0, 1)

@@ -16,7 +16,8 @@ from ggl.classifiers.classifier import Classifier, load_classifier
 from ggl.data.dataset import as_pixels, content_id, image_tensor
 from ggl.data.images import squashed, upright
 from ggl.diffusion.noise import Noise
-from ggl.editor import load_size, resized
+from ggl.edit_choice import load_size
+from ggl.editor import resized
 from ggl.errors import UserError
 
 Images = Tensor | Image.Image | Sequence[Image.Image]

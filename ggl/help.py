@@ -9,7 +9,40 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from ggl.settings import GROUPS
+# The headings of --help. A flag in none of them stands under the command's own.
+GROUPS = {
+    "data": (
+        "data",
+        "train_data",
+        "limit",
+        "corruptions",
+        "severities",
+        "class_names",
+        "download",
+        "skip_unreadable",
+        "degrade",
+        "difficulty",
+        "masks",
+        "augment",
+    ),
+    "models": ("classifier", "template", "prior", "init"),
+    "run": ("out", "resume", "dry_run", "minutes", "epochs", "updates", "seed", "tensorboard"),
+    "edit": ("recipe", "size", "tile", "steps", "strength", "eta", "prompt", "guidance", "anneal"),
+    "optimiser": ("batch", "lr", "weight_decay", "max_grad_norm", "rank", "targets", "tone"),
+    "loss": ("label_weight", "pixel_weight", "feature_weight", "last_steps"),
+    "PPO": (
+        "reward",
+        "queries",
+        "group",
+        "exploration",
+        "lpips_weight",
+        "kl_weight",
+        "clip",
+        "ppo_epochs",
+    ),
+    "validation": ("validation_size", "validations", "policy", "checkpoint_minutes"),
+    "hardware": ("device", "precision", "compile", "micro_batch", "recompute"),
+}
 
 _INDENT = 28
 _KINDS = {int: "N", float: "X", str: "TEXT", Path: "PATH"}

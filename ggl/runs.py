@@ -27,7 +27,8 @@ _MAY_CHANGE = {"out", "resume", "data", "class_names", "download", "skip_unreada
 _MAY_CHANGE |= {"device", "precision", "compile", "micro_batch", "recompute", "checkpoint_minutes"}
 _MAY_CHANGE |= {"tensorboard", "dry_run", "queries"}
 # What format 1 did where it had no setting.
-_FORMAT_1 = {"rl": {"group": 1, "tone": False, "pixel_weight": 0.0}}
+_FORMAT_1 = {"tile": 0, "masks": False}
+_FORMAT_1_PPO = {"group": 1, "tone": False, "pixel_weight": 0.0}
 
 T = TypeVar("T", bound=LoopOptions)
 
@@ -97,7 +98,7 @@ def saved_options(folder: Path, defaults: T) -> T:
         raise UserError(f"{folder} is a run of train-{config['trainer']}; resume it with that")
     saved = config["options"]
     if config["format"] == 1:
-        saved |= _FORMAT_1.get(defaults.trainer, {})
+        saved |= _FORMAT_1 | (_FORMAT_1_PPO if defaults.trainer == "rl" else {})
     saved |= {name: Path(saved[name]) for name in ("data", "class_names") if saved[name]}
     saved |= {name: tuple(value) for name, value in saved.items() if isinstance(value, list)}
     saved |= {"out": folder, "download": False}

@@ -1,4 +1,4 @@
-"""What the commands can be told, and the recipes. Imports nothing heavy, so --help is quick."""
+"""What the commands can be told. Imports nothing heavy, so --help is quick."""
 
 import math
 import re
@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 
 from ggl.errors import UserError
 from ggl.hub import ASSETS, CLASSIFIER_NAME, absolute_classifier, absolute_name, check_model_name
+from ggl.recipes import Recipe
 
 STABLE_DIFFUSION = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 CIFAR_PRIOR = "google/ddpm-cifar10-32"
@@ -16,6 +17,7 @@ SMALL_IMAGE = 64  # up to this many pixels a side, the CIFAR prior is the defaul
 CLIP = "clip:openai/clip-vit-base-patch16"
 SAMPLE_CLASSIFIER = "probe:facebook/dinov2-small@112"
 SAMPLE = ASSETS / "sample.npz"
+DIFFICULTY = 0.5
 TEMPLATE = "An image of {name}"
 ORACLE_TEMPLATE = "A clear photo of {name}"
 
@@ -31,61 +33,16 @@ Kind = Literal[
     "colour",
     "haze",
     "overlay",
+    "camouflage",
+    "partial",
 ]
-Recipe = Literal["restore", "paper"]
 REWARDS = ("log-prob", "logit", "margin", "probability")
 FUNCTION_NAME = re.compile(r"([\w.]+|.+\.py):\w+")
-
-# The headings of --help. A flag in none of them stands under the command's own.
-GROUPS = {
-    "data": (
-        "data",
-        "train_data",
-        "limit",
-        "corruptions",
-        "severities",
-        "class_names",
-        "download",
-        "skip_unreadable",
-        "degrade",
-        "augment",
-    ),
-    "models": ("classifier", "template", "prior", "init"),
-    "run": ("out", "resume", "dry_run", "minutes", "epochs", "updates", "seed", "tensorboard"),
-    "edit": ("recipe", "size", "steps", "strength", "eta", "prompt", "guidance", "anneal"),
-    "optimiser": ("batch", "lr", "weight_decay", "max_grad_norm", "rank", "targets", "tone"),
-    "loss": ("label_weight", "pixel_weight", "feature_weight", "last_steps"),
-    "PPO": (
-        "reward",
-        "queries",
-        "group",
-        "exploration",
-        "lpips_weight",
-        "kl_weight",
-        "clip",
-        "ppo_epochs",
-    ),
-    "validation": ("validation_size", "validations", "policy", "checkpoint_minutes"),
-    "hardware": ("device", "precision", "compile", "micro_batch", "recompute"),
-}
 
 _ABOVE_ZERO = {"minutes", "epochs", "updates", "size", "steps", "rank", "lr", "batch", "limit"}
 _ABOVE_ZERO |= {"micro_batch", "validation_size", "validations", "last_steps", "ppo_epochs", "clip"}
 _ABOVE_ZERO |= {"group", "queries", "count", "width", "sigma"}
-
-
-@dataclass(frozen=True)
-class Edit:
-    """All that the editor needs besides its weights."""
-
-    prior: str
-    recipe: Recipe
-    size: int
-    steps: int
-    strength: float
-    eta: float
-    guidance: float
-    prompt: str
+_SHARES = {"strength", "eta", "label_dropout", "difficulty"}
 
 
 @dataclass(frozen=True)
@@ -105,7 +62,7 @@ class DeviceOptions:
                     raise UserError(f"{flag} {value} is impossible; give a number from 0 up")
                 if value == 0 and field.name in _ABOVE_ZERO:
                     raise UserError(f"{flag} 0 is impossible; give a number above 0")
-                if value > 1 and field.name in ("strength", "eta", "label_dropout"):
+                if value > 1 and field.name in _SHARES:
                     raise UserError(f"{flag} {value} is impossible; give a number from 0 to 1")
 
 
@@ -133,7 +90,9 @@ class Options(CommonOptions):
     """For the commands that put glasses before a classifier."""
 
     degrade: tuple[Kind, ...] = ()
-    """Degrade the images on the fly."""
+    """Degrade the images on the fly. all leaves out the tasks, camouflage and partial."""
+    difficulty: float | None = None
+    """Of those two tasks, from 0 to 1; by default the run's, or 0.5."""
     classifier: str | None = None
     """clip:ID, open_clip:ID, timm:ID, hf:ID, probe:ID[@PIXELS], module:function, or a run's."""
     template: str | None = None
@@ -142,6 +101,8 @@ class Options(CommonOptions):
     """A hub name, a diffusers folder or an SD 1.x .safetensors file."""
     size: int | None = None
     """Pixels a side at which the prior works."""
+    tile: int | None = None
+    """Edit in squares this wide, each resized to --size. 0 edits the image whole."""
     steps: int | None = None
     """restore: network passes. paper: sampler steps over the whole schedule."""
     strength: float | None = None
@@ -153,11 +114,17 @@ class Options(CommonOptions):
     guidance: float | None = None
     """0 ignores the prompt, 1 follows it, and more exaggerates it."""
 
+    @property
+    def hardness(self) -> float:
+        return DIFFICULTY if self.difficulty is None else self.difficulty
+
     def check(self) -> None:
         super().check()
         check_model_name(self.prior or "")
         if named := CLASSIFIER_NAME.fullmatch(self.classifier or ""):
             check_model_name(named[2])
+        if self.tile and (self.tile < 16 or self.tile % 2):
+            raise UserError(f"--tile {self.tile} won't fit; give an even number from 16 up, or 0")
         if self.template is not None and "{name}" not in self.template.replace("{}", "{name}"):
             raise UserError("--template has no place for the class; put {name} in it")
 
@@ -235,9 +202,11 @@ class TrainOptions(LoopOptions, Options):
     tone: bool = True
     """Learn a gain and an offset for each image and, by PPO, a focus."""
     pixel_weight: float = 5.0
-    """The weight of the distance to the clean image. Needs --degrade."""
+    """The weight of the distance to the clean image. Needs --degrade or masks."""
     augment: bool = False
     """Flip and jitter training images."""
+    masks: bool = True
+    """Where the data has masks, learn to suppress the background."""
     anneal: bool = False
     """With --prompt oracle, fade its guidance to zero during training."""
     policy: Literal["auto", "never", "always", "fuse", "gate"] = "auto"
@@ -271,7 +240,7 @@ class SftOptions(TrainOptions):
     label_weight: float = 0.1
     """The weight of the classifier's cross-entropy."""
     feature_weight: float = 4.0
-    """The weight of the distance to the clean image's features. Needs --degrade."""
+    """The weight of the distance to the clean image's features."""
     last_steps: int | None = None
     """Backpropagate through only this many of the last steps."""
     recompute: Literal["auto", "on", "off"] = "auto"
@@ -359,21 +328,3 @@ class EvaluateOptions(Options):
     """The edit to use when no run is given."""
     base: bool = True
     """Score the untuned prior too."""
-
-
-_PAPER = {"lr": 1e-4, "rank": 4, "targets": "attention", "augment": True, "policy": "always"}
-_PAPER |= {"recipe": "paper", "validation_size": 128, "tone": False, "pixel_weight": 0.0}
-RECIPES: dict[tuple[str, str], dict[str, Any]] = {  # restore is the defaults above
-    ("sft", "paper"): _PAPER
-    | {"weight_decay": 0.01, "max_grad_norm": 0.0}
-    | {"label_weight": 1.0, "feature_weight": 0.0},
-    ("rl", "paper"): _PAPER
-    | {"weight_decay": 1e-4, "batch": 256, "reward": "logit", "exploration": 0.0, "group": 1},
-}
-
-
-def default_edit(prior: str, size: int, recipe: Recipe, rl: bool = False) -> Edit:
-    if recipe == "restore":
-        return Edit(prior, recipe, size, steps=1, strength=0.06, eta=0.0, guidance=1.0, prompt="")
-    steps, eta, guidance = (50, 1.0, 7.0) if rl else (10, 0.0, 1.0)
-    return Edit(prior, recipe, size, steps, 0.4, eta, guidance, prompt="")

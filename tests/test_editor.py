@@ -9,7 +9,7 @@ from ggl import lora
 from ggl.diffusion.noise import Noise
 from ggl.editor import Editor
 from ggl.policy import Policy, choose_policy
-from ggl.settings import default_edit
+from ggl.recipes import default_edit
 from ggl.tone import Tone
 
 

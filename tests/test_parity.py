@@ -11,7 +11,8 @@ import ggl
 from ggl import lora
 from ggl.diffusion.noise import Noise
 from ggl.editor import Editor
-from ggl.settings import CIFAR_PRIOR, Edit
+from ggl.recipes import Edit
+from ggl.settings import CIFAR_PRIOR
 
 
 def ours(name):

@@ -11,7 +11,8 @@ from ggl.data.dataset import Batch
 from ggl.diffusion.noise import Noise
 from ggl.editor import Editor
 from ggl.prior import PriorFiles
-from ggl.settings import Edit, RlOptions, SftOptions, default_edit
+from ggl.recipes import Edit, default_edit
+from ggl.settings import RlOptions, SftOptions
 from ggl.training.backprop import backprop
 from ggl.training.launch import read_options
 from ggl.training.loop import Loop

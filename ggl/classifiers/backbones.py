@@ -1,6 +1,7 @@
 """Image networks from transformers, timm and open_clip, behind one shape."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ class Backbone(NamedTuple):
     size: int
     mean: Sequence[float]
     std: Sequence[float]
+    stages: Callable[[Tensor], list[Tensor]] | None = None  # the last maps, at any input size
 
 
 def model_config(name: str) -> dict[str, Any]:
@@ -108,7 +110,10 @@ def timm_network(name: str, pixels: int | None, keep_head: bool) -> Backbone:
         model.reset_classifier(0)
     found = model.pretrained_cfg | config.get("pretrained_cfg", config)
     size = pixels or found["input_size"][-1]
-    return Backbone(model, lambda m, x: m(x), size, found["mean"], found["std"])
+    stages = None
+    if hasattr(model, "forward_intermediates") and not found.get("fixed_input_size"):
+        stages = partial(model.forward_intermediates, indices=3, intermediates_only=True)
+    return Backbone(model, lambda m, x: m(x), size, found["mean"], found["std"], stages)
 
 
 @torch.no_grad()

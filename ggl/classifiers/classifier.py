@@ -33,6 +33,10 @@ class Classifier:
     def head(self, features: Tensor) -> Tensor:
         return F.linear(features, self.weight, self.bias) if len(self.weight) else features
 
+    def maps(self, crops: Tensor) -> list[Tensor]:
+        """Features by which to compare parts of images, with channels second."""
+        return [self.features(crops)]
+
     def compile_backbone(self) -> None:
         """A user's own code runs as they wrote it."""
 
@@ -49,13 +53,21 @@ class Pretrained(Classifier):
         for module in self.network.modules() if device.type == "cpu" else ():
             if hasattr(module, "set_attn_implementation"):  # unfused is faster on so few tokens
                 module.set_attn_implementation("eager")  # type: ignore[operator]
-        self.run, self.size = backbone.run, backbone.size
+        self.run, self.size, self.stages = backbone.run, backbone.size, backbone.stages
         self.mean = torch.tensor(backbone.mean, device=device).view(-1, 1, 1)
         self.std = torch.tensor(backbone.std, device=device).view(-1, 1, 1)
         self.weight = self.weight.to(device)
 
+    def _normalised(self, images: Tensor) -> Tensor:
+        return ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+
+    def maps(self, crops: Tensor) -> list[Tensor]:
+        if not self.stages:
+            return super().maps(crops)
+        return [x.float() for x in self.stages(self._normalised(crops).to(self.dtype))]
+
     def _features(self, images: Tensor) -> Tensor:
-        x = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        x = self._normalised(images)
         if x.shape[2:] != (self.size, self.size):  # the paper's resize: no crop, no antialiasing
             x = F.interpolate(x, (self.size, self.size), mode="bicubic")
         return self.run(self.network, x.to(self.dtype)).float()

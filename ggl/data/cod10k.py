@@ -22,6 +22,11 @@ def _holds_cod10k(folder: Path) -> bool:
     return any(name.upper().startswith("COD10K-CAM-") for name in os.listdir(folder))
 
 
+def _mask_of(photo: Path) -> str:
+    masks = (photo.parents[1] / name / f"{photo.stem}.png" for name in ("GT_Object", "GT"))
+    return next((str(mask) for mask in masks if mask.is_file()), "")
+
+
 def cod10k(root: Path) -> Listing | None:
     folders = _folders(root)
     listing = Listing("COD10K", {})
@@ -37,7 +42,8 @@ def cod10k(root: Path) -> Listing | None:
                 listing.skipped["NonCAM images" if "NonCAM" in name else "non-COD10K images"] += 1
     for (split, _, label), paths in copies.items():  # photos are JPEGs; depth maps and such aren't
         photo = min(paths, key=lambda path: path.lower().endswith(".png"))
-        listing.splits.setdefault(split, []).append(file_item(photo, label))
+        item = file_item(photo, label, _mask_of(Path(photo)))
+        listing.splits.setdefault(split, []).append(item)
         if len(paths) > 1:
             listing.skipped["maps and copies"] += len(paths) - 1
     if not listing.splits:

@@ -14,7 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from ggl.console import progress, say
-from ggl.data.images import decode, squashed, stored_size
+from ggl.data.images import decode, open_mask, squashed, stored_size
 from ggl.data.listing import Item
 from ggl.digest import digest
 from ggl.errors import UserError
@@ -43,7 +43,7 @@ class Batch(NamedTuple):
     images: Tensor  # [B, 3, H, W] in [0, 1]
     labels: Tensor
     ids: list[int]  # what each image's noise depends on
-    clean: Tensor | None = None  # the images before --degrade
+    clean: Tensor | None = None  # the target: before --degrade, or with no background
 
     def parts(self, size: int) -> list["Batch"]:
         cuts = [slice(start, start + size) for start in range(0, len(self.ids), size)]
@@ -81,6 +81,16 @@ def _inspect(item: Item) -> int | UserError:
     except UserError as error:
         return error
     return digest(str((image.height, image.width, 3)), image.tobytes())  # content_id, less a copy
+
+
+def check_masks(items: Sequence[Item]) -> int:
+    """How many of the items have a mask. A bad one is named now."""
+    paths = [item.mask for item in items if item.mask]
+    try:
+        with ThreadPoolExecutor(_WORKERS) as pool:
+            return sum(pool.map(lambda path: bool(open_mask(path).any()), paths))
+    except UserError as error:
+        raise UserError(f"{error}, or pass --no-masks") from error
 
 
 def typical_side(items: Sequence[Item]) -> int:
@@ -159,6 +169,15 @@ class Loader:
     def __call__(self, indices: Iterable[int]) -> Batch:
         chosen = list(indices)
         return self._batch(chosen, self._stack(chosen))
+
+    def masks(self, indices: Sequence[int]) -> Tensor | None:
+        """[B, 1, H, W], and all zero for an image that has none."""
+        paths = [self.data.items[index].mask for index in indices]
+        if not any(paths):
+            return None
+        found = [open_mask(path) if path else np.zeros((1, 1), bool) for path in paths]
+        pictures = [squashed(Image.fromarray(mask).convert("L"), self.size) for mask in found]
+        return as_tensor(np.stack([np.asarray(p)[..., None] for p in pictures]), self.device)
 
     def batches(self, groups: Sequence[Sequence[int]]) -> Iterator[Batch]:
         """A batch for each group of indices. The next is decoded while the caller works."""

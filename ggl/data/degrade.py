@@ -1,7 +1,6 @@
 """Random degradations of a batch, each image at its own strength.
 
-Lengths are in units of a 32nd of the image's side. Random numbers come from a CPU generator, so
-a seed gives the same images on every device.
+Lengths are in units of a 32nd of the image's side.
 """
 
 import io
@@ -14,112 +13,81 @@ from PIL import Image
 from torch import Tensor
 
 from ggl.data.dataset import as_pixels, image_tensor
+from ggl.data.dice import Dice, coordinates
+from ggl.data.tasks import posed
+from ggl.diffusion.illusions import blurred
 from ggl.diffusion.noise import generator
+from ggl.settings import DIFFICULTY
 
 CLEAN_SHARE = 0.08  # of training images are left alone, so that the glasses learn to do no harm
 STACKED_SHARE = 0.25  # get a second degradation, where there is more than one to choose from
 
 
-class Dice:
-    """Random draws shaped to broadcast over a batch."""
-
-    def __init__(self, images: Tensor, source: torch.Generator) -> None:
-        self.count, _, self.height, self.width = images.shape
-        self.unit = min(self.height, self.width) / 32
-        self.device, self.source = images.device, source
-
-    def uniform(self, low: float, high: float, channels: int = 1) -> Tensor:
-        draws = torch.rand(self.count, channels, 1, 1, generator=self.source)
-        return (low + (high - low) * draws).to(self.device)
-
-    def log_uniform(self, low: float, high: float) -> Tensor:
-        return self.uniform(math.log(low), math.log(high)).exp()
-
-    def chance(self, probability: float) -> Tensor:
-        return self.uniform(0, 1) < probability
-
-    def normal(self, channels: int) -> Tensor:
-        shape = (self.count, channels, self.height, self.width)
-        return torch.randn(shape, generator=self.source).to(self.device)
-
-    def field(self, channels: int, grain: Tensor, stretch: Tensor | float = 1.0) -> Tensor:
-        """Smooth noise of unit variance, with features `grain` wide and `stretch` times as long."""
-        fy = torch.fft.fftfreq(self.height).to(self.device)[:, None]
-        fx = torch.fft.rfftfreq(self.width).to(self.device)
-        along, across = self.rotated(fx, fy)
-        squared = (2 * math.pi * grain * self.unit) ** 2 * ((along * stretch) ** 2 + across**2)
-        spectrum = torch.fft.rfft2(self.normal(channels)) / (1 + squared)
-        field = torch.fft.irfft2(spectrum, s=(self.height, self.width))
-        field = field - field.mean((2, 3), keepdim=True)
-        return field / field.std((2, 3), keepdim=True)
-
-    def rotated(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        angle = self.uniform(0, math.pi)
-        return x * angle.cos() + y * angle.sin(), y * angle.cos() - x * angle.sin()
-
-
 def _displace(x: Tensor, offsets: Tensor) -> Tensor:
     """Read each pixel from `offsets` [B, 2, H, W] away, where the image is 2 wide."""
-    grid = (_coordinates(x) + offsets).permute(0, 2, 3, 1)
+    grid = (coordinates(x) + offsets).permute(0, 2, 3, 1)
     return F.grid_sample(x, grid, padding_mode="reflection", align_corners=False)
 
 
-def _coordinates(x: Tensor) -> Tensor:
-    ys, xs = ((2 * torch.arange(n, device=x.device) + 1) / n - 1 for n in x.shape[2:])
-    return torch.stack(torch.meshgrid(xs, ys, indexing="xy"))[None]
-
-
 def gaussian_noise(x: Tensor, dice: Dice) -> Tensor:
-    return x + dice.uniform(0.02, 0.16) * dice.normal(3)
+    return x + dice.uniform(0.02, 0.16 + 0.3 * dice.harsh) * dice.normal(3)
 
 
 def sensor_noise(x: Tensor, dice: Dice) -> Tensor:
     """Grows with brightness; sometimes grey, sometimes grainy."""
-    noise = torch.where(dice.chance(0.25), dice.field(3, dice.uniform(0.1, 0.6)), dice.normal(3))
+    grainy, grain = dice.chance(0.25), dice.uniform(0.1, 0.6) * dice.shrink**3
+    noise = torch.where(grainy, dice.field(3, grain), dice.normal(3))
     noise = torch.where(dice.chance(0.2), noise[:, :1], noise)
-    return x + dice.uniform(0.04, 0.25) * x.clamp(min=1e-6) ** dice.uniform(0.2, 1) * noise
+    level = dice.uniform(0.04, 0.25 + 0.45 * dice.harsh)
+    return x + level * x.clamp(min=1e-6) ** dice.uniform(0.2, 1) * noise
 
 
 def stuck_pixels(x: Tensor, dice: Dice) -> Tensor:
     luck = dice.normal(3)
     luck = torch.where(dice.chance(0.3), luck[:, :1], luck)
-    return torch.where(luck.abs() > dice.uniform(1.5, 2.6), (luck > 0).to(x.dtype), x)
+    rarity = dice.uniform(1.5 - 0.6 * dice.harsh, 2.6 - 0.6 * dice.harsh)
+    return torch.where(luck.abs() > rarity, (luck > 0).to(x.dtype), x)
 
 
 def lens_blur(x: Tensor, dice: Dice) -> Tensor:
     """One kernel family: bell-shaped to flat-topped, round to a streak."""
-    radius = min(math.ceil(6 * dice.unit), min(x.shape[2:]) - 1)
-    taps = torch.arange(-radius, radius + 1, device=x.device) / dice.unit
+    unit = dice.unit * dice.shrink
+    radius = min(math.ceil(6 * unit), min(x.shape[2:]) - 1)
+    taps = torch.arange(-radius, radius + 1, device=x.device) / unit
     along, across = dice.rotated(taps, taps[:, None])
-    streak, width = dice.chance(0.4), dice.uniform(0.6, 2.4)
+    streak, width = dice.chance(0.4), dice.uniform(0.6, 2.4 + 0.5 * dice.harsh)
     length = torch.where(streak, dice.uniform(1.5, 6), width * dice.uniform(1, 1.3))
-    width = torch.where(streak, dice.uniform(0.4, 0.8), width)
+    width = torch.where(streak, dice.uniform(0.4, 0.8) * dice.shrink, width)
     distance = ((along / length) ** 2 + (across / width) ** 2).sqrt()
     kernel = torch.exp(-(distance ** dice.log_uniform(1.5, 6)))
     padded = F.pad(x, [radius] * 4, mode="reflect")
     size = padded.shape[2:]
     response = torch.fft.rfft2(kernel / kernel.sum((2, 3), keepdim=True), s=size)
-    blurred = torch.fft.irfft2(torch.fft.rfft2(padded) * response, s=size)
-    return blurred[:, :, 2 * radius :, 2 * radius :]
+    result = torch.fft.irfft2(torch.fft.rfft2(padded) * response, s=size)
+    return result[:, :, 2 * radius :, 2 * radius :]
 
 
 def camera_shake(x: Tensor, dice: Dice) -> Tensor:
     """An exposure during which the camera slides, turns and moves closer."""
-    position = _coordinates(x)
+    position = coordinates(x)
     turned = torch.stack([-position[:, 1], position[:, 0]], dim=1)
-    motion = dice.chance(0.5) * dice.uniform(-0.3, 0.3, 2)
+    motion = dice.chance(0.5) * dice.uniform(-0.3, 0.3, 2) * dice.shrink
     motion = motion + dice.chance(0.3) * dice.uniform(-0.25, 0.25) * turned
     motion = motion + dice.chance(0.6) * dice.uniform(-0.3, 0.1) * position
     start = dice.uniform(-0.5, 0)
     return torch.stack([_displace(x, (start + i / 11) * motion) for i in range(12)]).mean(0)
 
 
-def compression(x: Tensor, dice: Dice) -> Tensor:
+def _as_jpeg(x: Tensor, qualities: Tensor) -> Tensor:
     coded = []
-    for pixels, quality in zip(as_pixels(x), dice.log_uniform(8, 75).flatten(), strict=True):
+    for pixels, quality in zip(as_pixels(x), qualities.flatten(), strict=True):
         Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=int(quality))
         coded.append(image_tensor(Image.open(file)))
     return torch.stack(coded).to(x.device)
+
+
+def compression(x: Tensor, dice: Dice) -> Tensor:
+    return _as_jpeg(x, dice.log_uniform(8 - 4 * dice.harsh, 75 - 45 * dice.harsh))
 
 
 def resampling(x: Tensor, dice: Dice) -> Tensor:
@@ -135,13 +103,19 @@ def resampling(x: Tensor, dice: Dice) -> Tensor:
 
 def warping(x: Tensor, dice: Dice) -> Tensor:
     """From pixels that scatter, as through rough glass, to slow ripples."""
-    grain = dice.log_uniform(0.03, 4)
-    reach = dice.uniform(0.3, 1.3) / 16
-    return _displace(x, reach * dice.field(2, grain))
+    grain = dice.log_uniform(0.03, 4) * dice.shrink**2
+    reach = dice.uniform(0.3, 1.3) / 16 * dice.shrink
+    field = dice.field(2, grain)
+    if not dice.harsh:
+        return _displace(x, reach * field)
+    # At a photo's size, glass smooths both the ripples and what is seen through them.
+    field = blurred(field, 0.25 * dice.unit)
+    x = _displace(x, 0.8 * reach * field / field.std((2, 3), keepdim=True))
+    return torch.where(dice.chance(0.4), blurred(x, 0.3 * dice.unit), x)
 
 
 def contrast(x: Tensor, dice: Dice) -> Tensor:
-    gain = dice.log_uniform(0.08, 0.8)
+    gain = dice.log_uniform(0.08 - 0.045 * dice.harsh, 0.8 - 0.3 * dice.harsh)
     means = x.mean((2, 3), keepdim=True)
     pivot = torch.where(dice.chance(0.6), means, dice.uniform(0.1, 0.9))
     return pivot + gain * (x - pivot)
@@ -152,12 +126,14 @@ def colour(x: Tensor, dice: Dice) -> Tensor:
     grey = x.mean(1, keepdim=True)
     x = torch.where(dice.chance(0.4), grey + dice.log_uniform(0.2, 4) * (x - grey), x)
     x = x.clamp(1e-6, 1) ** dice.log_uniform(0.6, 1.5)
-    return x * dice.log_uniform(0.7, 1.4) + dice.uniform(-0.1, 0.3) + dice.uniform(-0.03, 0.03, 3)
+    x = x * dice.log_uniform(0.7, 1.4) + dice.uniform(-0.1, 0.3 + 0.2 * dice.harsh)
+    return x + dice.uniform(-0.03, 0.03, 3)
 
 
 def haze(x: Tensor, dice: Dice) -> Tensor:
     """Patchy mist: the scene gives way to scattered light."""
-    density = dice.uniform(0.2, 0.75) + dice.uniform(0, 0.08) * dice.field(1, dice.uniform(2, 8))
+    density = dice.uniform(0.2, 0.75) + 0.12 * dice.harsh
+    density = density + dice.uniform(0, 0.08) * dice.field(1, dice.uniform(2, 8))
     light = dice.uniform(0.3, 0.9) + dice.uniform(-0.03, 0.03, 3)
     light = light + dice.uniform(0, 0.25) * dice.field(1, dice.log_uniform(1.5, 10))
     return torch.lerp(x, light.clamp(0, 1), density.clamp(0, 0.9))
@@ -165,18 +141,21 @@ def haze(x: Tensor, dice: Dice) -> Tensor:
 
 def particles(x: Tensor, dice: Dice) -> Tensor:
     """Specks, streaks and splashes in front of the scene; mostly pale, and some veil it."""
-    field = dice.field(1, dice.log_uniform(0.15, 1.5), dice.log_uniform(1, 10))
+    field = dice.field(1, dice.log_uniform(0.15, 1.5) * dice.shrink**2, dice.log_uniform(1, 10))
+    veil = 0.35 + 0.2 * dice.harsh
     cover = ((field - dice.uniform(0.6, 1.8)) * dice.log_uniform(0.7, 4)).clamp(0, 1)
-    cover = cover * dice.uniform(0.5, 1) + dice.chance(0.5) * dice.uniform(0, 0.35)
+    cover = cover * dice.uniform(0.5, 1) + dice.chance(0.5) * dice.uniform(0, veil)
     tint = torch.where(dice.chance(0.75), dice.uniform(0.85, 1.2), dice.uniform(0, 0.6, 3))
     return torch.lerp(x, tint, cover.clamp(max=1))
 
 
 def film(x: Tensor, dice: Dice) -> Tensor:
     """A textured, translucent layer, like a dirty window."""
-    texture = dice.field(1, dice.log_uniform(0.3, 3), dice.log_uniform(1, 3))
-    texture = texture + dice.uniform(0, 0.6) * dice.field(1, dice.uniform(0.1, 0.5))
-    layer = dice.uniform(0.15, 0.45) + dice.uniform(0.02, 0.11) * texture
+    texture = dice.field(1, dice.log_uniform(0.3, 3) * dice.shrink, dice.log_uniform(1, 3))
+    texture = texture + dice.uniform(0, 0.6) * dice.field(
+        1, dice.uniform(0.1, 0.5) * dice.shrink**2
+    )
+    layer = dice.uniform(0.15, 0.45 + 0.15 * dice.harsh) + dice.uniform(0.02, 0.11) * texture
     return dice.uniform(0.55, 0.95) * x + layer.clamp(min=0) * dice.uniform(0.85, 1.1, 3)
 
 
@@ -199,7 +178,7 @@ def degrade(
     images: Tensor, kinds: Sequence[str], source: torch.Generator, clean_share: float = 0.0
 ) -> Tensor:
     """Degrade each image by one or two of `kinds`, and round to 8 bits as a file would."""
-    families = FAMILIES if "all" in kinds else kinds
+    families = FAMILIES if "all" in kinds else [kind for kind in kinds if kind in FAMILIES]
     choices = list(dict.fromkeys(choice for family in families for choice in FAMILIES[family]))
     images = images.clone()
     luck = torch.rand(len(images), generator=source)
@@ -210,10 +189,25 @@ def degrade(
             if len(chosen):
                 part = images[chosen]
                 images[chosen] = degradation(part, Dice(part, source)).clamp(0, 1)
+    dice = Dice(images, source)
+    if dice.harsh and choices:  # most photos are then saved as JPEG, which reshapes their noise
+        saved = dice.chance(0.7 * dice.harsh) & (luck < 1 - clean_share).to(images.device).view(
+            -1, 1, 1, 1
+        )
+        images = torch.where(saved, _as_jpeg(images, dice.uniform(70, 96)), images)
     return (images * 255).round() / 255
 
 
-def degrade_each(images: Tensor, kinds: Sequence[str], seed: int, ids: Sequence[int]) -> Tensor:
+def degrade_each(
+    images: Tensor,
+    kinds: Sequence[str],
+    seed: int,
+    ids: Sequence[int],
+    difficulty: float = DIFFICULTY,
+) -> Tensor:
     """For validation and testing: each result depends on the seed and the image's id alone."""
-    pairs = zip(images, ids, strict=True)
-    return torch.cat([degrade(x[None], kinds, generator("degrade", seed, i)) for x, i in pairs])
+    results = []
+    for image, image_id in zip(images, ids, strict=True):
+        source = generator("degrade", seed, image_id)
+        results.append(degrade(posed(image[None], kinds, difficulty, source)[0], kinds, source))
+    return torch.cat(results)

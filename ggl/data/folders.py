@@ -13,6 +13,7 @@ from ggl.digest import digest
 from ggl.errors import UserError
 
 _JUNK = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
+_MASKS = "masks"
 _SEVERITIES = {"1", "2", "3", "4", "5"}
 
 
@@ -39,9 +40,10 @@ def image_files(folder: Path, skipped: Counter[str], deep: bool = True) -> Itera
             skipped[f"{os.path.splitext(entry.name)[1].lower() or 'other'} files"] += 1
 
 
-def file_item(path: str, label: str) -> Item:
+def file_item(path: str, label: str, mask: str = "") -> Item:
     # The size keeps apart the many cat/1.jpg of this world, and survives moving the data.
-    return Item(path, label, digest(label, os.path.basename(path), os.path.getsize(path)))
+    source = digest(label, os.path.basename(path), os.path.getsize(path))
+    return Item(path, label, source, mask=mask)
 
 
 def _by_class(root: Path, skipped: Counter[str]) -> Iterator[tuple[str, str]]:
@@ -58,20 +60,27 @@ def _by_class(root: Path, skipped: Counter[str]) -> Iterator[tuple[str, str]]:
         yield from ((path, label) for path in paths)
 
 
+def _mask_of(path: str, root: Path) -> str:
+    mask = root / _MASKS / Path(path).relative_to(root).with_suffix(".png")
+    return str(mask) if mask.is_file() else ""
+
+
 def class_folders(root: Path) -> Listing:
     listing = Listing("class folders", {})
     children = subfolders(root)
     splits = [(split, child) for child in children if (split := split_named(child.name))]
     if not any(subfolders(child) for _, child in splits) and len(splits) < max(1, len(children)):
         splits = [(split_named(root.name) or "all", root)]  # "train" may be a vehicle
-    elif len(children) > len(splits):
-        listing.skipped["folders beside the splits"] = len(children) - len(splits)
+    elif others := len(children) - len(splits) - (root / _MASKS).is_dir():
+        listing.skipped["folders beside the splits"] = others
     for split, folder in splits:
         if split == "test" and len(splits) > 1 and not subfolders(folder):
             listing.skipped["test folder without classes"] = 1
             continue
-        found = _by_class(folder, listing.skipped)
-        listing.splits.setdefault(split, []).extend(file_item(*pair) for pair in found)
+        has_masks = folder != root and (root / _MASKS).is_dir()
+        for path, label in _by_class(folder, listing.skipped):
+            mask = _mask_of(path, root) if has_masks else ""
+            listing.splits.setdefault(split, []).append(file_item(path, label, mask))
     return listing
 
 

@@ -49,6 +49,7 @@ class Item:
     severity: int = 0
     array: Rows | None = None  # for images that are rows of one file, or of a torch Dataset
     row: int = 0
+    mask: str = ""  # the path of a picture of where the object is
 
     def __str__(self) -> str:
         return self.path if self.array is None else f"{self.path}#{self.row}"

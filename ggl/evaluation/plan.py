@@ -11,20 +11,12 @@ from ggl.data.discover import discover
 from ggl.data.listing import Item, Listing
 from ggl.data.names import WORDNET_ID, prompts_for
 from ggl.data.splits import check_trainable, for_training
-from ggl.editor import check_edit, default_prior, with_flags
+from ggl.edit_choice import check_edit, usual_edit, with_flags
 from ggl.errors import UserError
 from ggl.evaluation.testset import items_to_score, seen_by, training_data, with_default_data
 from ggl.hub import CLASSIFIER_NAME, absolute_classifier, same_model
 from ggl.prior import PriorFiles
-from ggl.settings import (
-    CLIP,
-    ORACLE_TEMPLATE,
-    SAMPLE,
-    SMALL_IMAGE,
-    EvaluateOptions,
-    TrainOptions,
-    default_edit,
-)
+from ggl.settings import CLIP, ORACLE_TEMPLATE, SAMPLE, SMALL_IMAGE, EvaluateOptions, TrainOptions
 
 
 def _named(paths: list[str]) -> dict[str, Adapter]:
@@ -43,8 +35,7 @@ def _with_bases(
     """The rows after `original`: flags applied, and an untuned prior for each way of editing."""
     rows: dict[str, Adapter] = {}
     if not adapters and options.base:
-        files, size = default_prior(options, side)
-        edit = default_edit(files.name, size, options.recipe or "restore")
+        edit = usual_edit(options, side, options.recipe or "restore")[1]
         rows["base"] = Adapter(with_flags(edit, options))
     for name, adapter in adapters.items():
         if options.recipe not in (None, adapter.edit.recipe):
@@ -117,6 +108,8 @@ def make_plan(
     adapters = list(named.values())
     first = adapters[0] if adapters else None
     options = given if has_data else with_default_data(given, first)
+    if first and options.difficulty is None:
+        options = replace(options, difficulty=first.training.get("difficulty"))
     listing = listing or discover(options.data or SAMPLE, options.class_names, options.download)
     say(f"data: {listing}")
 

@@ -21,6 +21,7 @@ from ggl.digest import digest
 from ggl.editor import resized
 from ggl.errors import UserError
 from ggl.policy import Policy
+from ggl.settings import Options
 
 EditFn = Callable[[Batch], Tensor]
 _CHUNK_PIXELS = 2**19
@@ -42,8 +43,7 @@ class Scorer:
     loader: Loader
     classifier: Classifier
     batch: int
-    degrade: tuple[str, ...]
-    seed: int
+    options: Options  # for their degradations
     folder: Path
     key: int  # everything else on which logits depend
     pads: bool = False  # compiled graphs want every batch to be the same size
@@ -58,8 +58,8 @@ class Scorer:
 
     def _logits(self, edit: EditFn, batch: Batch, count: int) -> dict[str, Tensor]:
         """For the first `count` images; any others are padding."""
-        if self.degrade:
-            images = degrade_each(batch.images, self.degrade, self.seed, batch.ids)
+        if kinds := (options := self.options).degrade:
+            images = degrade_each(batch.images, kinds, options.seed, batch.ids, options.hardness)
             batch = batch._replace(images=images)
         started = time.perf_counter()
         edited = edit(batch)

@@ -21,7 +21,7 @@ from ggl.data.listing import Listing
 from ggl.data.names import match_classes
 from ggl.diffusion.noise import Noise
 from ggl.digest import digest
-from ggl.editor import load_size
+from ggl.edit_choice import load_size
 from ggl.evaluation.page import Row
 from ggl.evaluation.plan import Plan, make_plan
 from ggl.evaluation.report import report
@@ -111,6 +111,7 @@ def evaluate(
     context = {
         "data": str(options.data or "a Dataset"),
         "degrade": options.degrade,
+        "difficulty": options.hardness,
         "seed": options.seed,
         "size": test.size,
         "classifier": spec.name,
@@ -128,9 +129,7 @@ def evaluate(
     folder, rows = options.out or Path("results", f"{job:016x}"[-8:]), []
     with locked(folder) if distributed.is_main() else nullcontext():
         batch, chunks = batch_for(test, options.micro_batch), folder / ".chunks"
-        scorer = Scorer(
-            test, classifier, batch, options.degrade, options.seed, chunks, key, compiles
-        )
+        scorer = Scorer(test, classifier, batch, options, chunks, key, compiles)
         scorer.run("original", 0, lambda: lambda batch: batch.images)
         for name, row in plan.rows.items():
             scorer.run(name, _key(row), partial(_edit_fn, row, plan, scorer), row.policy)

@@ -16,16 +16,25 @@ from ggl.data.dataset import Batch, Loader
 from ggl.data.degrade import CLEAN_SHARE, degrade
 from ggl.data.names import prompts_for
 from ggl.data.splits import drawn
+from ggl.data.tasks import posed, without_background
 from ggl.diffusion.noise import generator
 from ggl.digest import digest
 from ggl.editor import Editor, Oracle
 from ggl.policy import Policy
+from ggl.recipes import Edit
 from ggl.rewards import Reward
-from ggl.settings import ORACLE_TEMPLATE, RlOptions, TrainOptions
+from ggl.settings import ORACLE_TEMPLATE, RlOptions, SftOptions, TrainOptions
 from ggl.training import validation
 from ggl.training.task import Validation
 
 ANNEALED_BY = 0.8  # of the run; the rest trains as the glasses will be used, with no label
+
+
+def trains_on_crops(options: TrainOptions, edit: Edit) -> bool:
+    """A label needs the whole image, but one tile can be compared with the same tile, clean."""
+    if not (isinstance(options, SftOptions) and edit.tile and options.degrade):
+        return False
+    return "camouflage" not in options.degrade and options.pixel_weight + options.feature_weight > 0
 
 
 @dataclass
@@ -65,15 +74,22 @@ class Job:
     def batch(self, update: int) -> Batch:
         options = self.options
         draws = range(update * options.batch, (update + 1) * options.batch)
-        batch = self.train(drawn(options.seed, draws, self.image_count))
+        indices = drawn(options.seed, draws, self.image_count)
+        batch, masks = self.train(indices), self.train.masks(indices) if options.masks else None
         source = generator("batch", options.seed, update)
-        images = flip_and_jitter(batch.images, source) if options.augment else batch.images
+        images = batch.images
+        if options.augment:
+            images, masks = flip_and_jitter(images, masks, source)
         ids = [digest(image_id, draw) for image_id, draw in zip(batch.ids, draws, strict=True)]
-        if not options.degrade:
-            return Batch(images, batch.labels, ids)
-        return Batch(
-            degrade(images, options.degrade, source, CLEAN_SHARE), batch.labels, ids, images
-        )
+        hard, outlines = posed(images, options.degrade, options.hardness, source)
+        target = images if options.degrade else None
+        if outlines is not None:  # as in nature, a camouflaged object has no clean picture
+            images, target, masks = hard, None, outlines if options.masks else None
+        if masks is not None:
+            target = without_background(images, masks)
+        if options.degrade:
+            hard = degrade(hard, options.degrade, source, CLEAN_SHARE)
+        return Batch(hard, batch.labels, ids, target)
 
     def parts(self, batch: Batch) -> list[Batch]:
         """This process's micro-batches."""
@@ -126,6 +142,7 @@ class Job:
             "data": str(options.data) if options.data else None,
             "class_names": str(options.class_names) if options.class_names else None,
             "degrade": options.degrade,
+            "difficulty": options.difficulty,
             "updates": update,
         }
         tone = editor.tone.state_dict() if editor.tone else {}

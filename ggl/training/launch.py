@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ggl import distributed, runs
 from ggl.files import locked
 from ggl.flags import parse
-from ggl.settings import RECIPES, LoopOptions, RlOptions, SftOptions, TrainOptions
+from ggl.recipes import RECIPES
+from ggl.settings import LoopOptions, RlOptions, SftOptions, TrainOptions
 
 if TYPE_CHECKING:
     from ggl.data.listing import Listing

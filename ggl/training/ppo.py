@@ -83,9 +83,7 @@ def ppo(job: Job, options: RlOptions) -> Update:
 
     def roll_out_group(part: Batch, picture: str | None) -> Rollout:
         def edit(by: Editor = editor) -> tuple[Tensor, Tensor]:
-            noise = Noise(options.seed, part.ids)
-            start = by.start(part.images, noise)
-            return start.images, by.finish(start, by.walk(start, noise, job.oracle(part.labels)))
+            return by.unclamped(part.images, Noise(options.seed, part.ids), job.oracle(part.labels))
 
         with torch.no_grad(), lora.disabled(editor.prior.unet):
             untuned = edit(Editor(editor.prior, editor.edit))[1] if options.kl_weight else None

@@ -15,31 +15,25 @@ from ggl.classifiers.classifier import load_classifier
 from ggl.classifiers.probe import fit_probe
 from ggl.classifiers.spec import ClassifierSpec, own_name
 from ggl.console import say
-from ggl.data.dataset import Dataset, Loader, typical_side
+from ggl.data.dataset import Dataset, Loader, check_masks, typical_side
 from ggl.data.discover import discover
 from ggl.data.listing import Listing
 from ggl.data.names import prompts_for
 from ggl.data.splits import check_trainable, for_training
 from ggl.diffusion.noise import generator
 from ggl.digest import digest
-from ggl.editor import Editor, check_edit, default_prior, load_size, with_flags
+from ggl.edit_choice import check_edit, load_size, usual_edit, with_flags
+from ggl.editor import Editor
 from ggl.errors import UserError
+from ggl.fine_detail import FineDetail
 from ggl.prior import Prior, PriorFiles
+from ggl.recipes import Edit
 from ggl.rewards import Reward
-from ggl.settings import (
-    CLIP,
-    ORACLE_TEMPLATE,
-    SAMPLE,
-    SAMPLE_CLASSIFIER,
-    Edit,
-    RlOptions,
-    TrainOptions,
-    default_edit,
-)
+from ggl.settings import CLIP, ORACLE_TEMPLATE, SAMPLE, SAMPLE_CLASSIFIER, RlOptions, TrainOptions
 from ggl.tone import Tone
 from ggl.training import validation
 from ggl.training.checkpoint import check_same_data
-from ggl.training.job import Job
+from ggl.training.job import Job, trains_on_crops
 
 
 def _read_init(options: TrainOptions, folder: Path) -> Adapter | None:
@@ -54,14 +48,22 @@ def _read_init(options: TrainOptions, folder: Path) -> Adapter | None:
 
 def _choose_edit(options: TrainOptions, side: int, init: Adapter | None) -> tuple[PriorFiles, Edit]:
     prior = options.prior or (init.edit.prior if init else None)
-    files, size = default_prior(replace(options, prior=prior), side)
-    edit = default_edit(files.name, size, options.recipe, isinstance(options, RlOptions))
+    by_steps = isinstance(options, RlOptions) and options.group == 1
+    files, edit = usual_edit(
+        replace(options, prior=prior),
+        side,
+        options.recipe,
+        isinstance(options, RlOptions),
+        not by_steps,
+    )
     if init and options.recipe == "restore":  # the paper's two trainers each have their sampler
         edit = replace(init.edit, prior=files.name)
     edit = with_flags(edit, options)
     check_edit(edit, files, oracle=options.prompt == "oracle")
     files.check_lora(init.lora if init else {})
-    if isinstance(options, RlOptions) and options.group == 1:
+    if isinstance(options, RlOptions) and by_steps:
+        if edit.tile:
+            raise UserError("step-by-step rollouts take the image whole; use --tile 0 or --group 4")
         times = files.schedule.times(edit.steps, edit.strength, direct=edit.recipe == "restore")
         if not (options.exploration or files.schedule.std(times[:-1], times[1:], edit.eta).any()):
             raise UserError("PPO needs a random step; raise --eta, --strength or --exploration")
@@ -82,6 +84,8 @@ def _trainable(options: TrainOptions, prior: Prior, edit: Edit, init: Adapter | 
         tone = (tone or Tone(source)).requires_grad_()
         if isinstance(options, RlOptions) and options.recipe == "restore":
             tone.add_focus()
+        if edit.tile > edit.size and not tone.fine:
+            tone.fine = FineDetail(source)
     return Editor(prior, edit, tone.to(prior.device) if tone else None)
 
 
@@ -126,6 +130,8 @@ def prepare(
     files, edit = _choose_edit(options, typical_side(split.train), init)
 
     train = Dataset.checked(split.train, options.skip_unreadable)
+    if options.masks and (masked := check_masks(train.items)):
+        say(f"masks: {masked:,} training images have one, and set a target with no background")
     held_out = Dataset.checked(split.validation, options.skip_unreadable)
     reserved = f", {split.reserved:,} reserved for testing" if split.reserved else ""
     say(f"kept: {len(train):,} to train on, {len(held_out):,} to validate on{reserved}")
@@ -153,7 +159,11 @@ def prepare(
     loaders = [Loader(data, size, positions, device) for data in (train, held_out)]
     if spec.needs_fitting:
         spec = fit_probe(classifier, spec, loaders[0])
-    heaviest = max(size, edit.size, (classifier.size or 0) // 4)  # pixels cost a classifier less
+    heaviest = max(
+        size * edit.size // (edit.tile or edit.size), edit.size, (classifier.size or 0) // 4
+    )  # pixels cost a classifier less
+    if trains_on_crops(options, edit):
+        heaviest = edit.size
     micro_batch = options.micro_batch or hardware.micro_batch_for(device, heaviest, training=True)
     job = Job(
         options,

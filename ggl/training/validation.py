@@ -46,7 +46,7 @@ def _scores(job: "Job", count: int, kinds: tuple[str, ...]) -> Scores:
     with progress("validating", len(indices)) as bar:
         for start in range(0, len(indices), size):
             images, labels, ids, _ = job.validation(indices[start : start + size])
-            images = degrade_each(images, kinds, 0, ids) if kinds else images
+            images = degrade_each(images, kinds, 0, ids, job.options.hardness) if kinds else images
             edited = job.editor(images, Noise(0, ids))
             drift = (edited - images).abs().mean((1, 2, 3))
             reward = torch.zeros(len(ids))
