@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from tiny import assert_close
 
 from ggl.nets.blocks import Conv3x3, Upsample
-from ggl.ops import winograd
+from ggl.ops import cpu_forms, winograd
 
 KERNELS = Path(__file__).parents[1] / "kernels"
 
@@ -45,6 +45,29 @@ def test_upsampling_equals_nearest_then_convolution(width):
     layer, x = Upsample(width).requires_grad_(False), torch.randn(2, width, 13, 12)
     doubled = F.interpolate(x, scale_factor=2)
     assert_close(layer(x), F.conv2d(doubled, layer.conv.weight, layer.conv.bias, padding=1))
+
+
+@pytest.mark.parametrize("shape", [(3, 12, 5, 7), (1, 4, 1, 9), (2, 8, 1, 1)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.03)])
+def test_group_norm_has_the_gradient_of_torchs(shape, dtype, tolerance):
+    norm = torch.nn.GroupNorm(2, shape[1]).requires_grad_(False)
+    norm.weight.normal_(), norm.bias.normal_()
+    x, outer = (1 + torch.randn(shape)).to(dtype).requires_grad_(), torch.randn(shape)
+    plain = norm(x.float())
+    wanted = torch.autograd.grad(plain, x, outer)[0].float()
+    ours = cpu_forms.group_norm(x, norm.to(dtype))
+    assert_close(ours.float(), plain, tolerance)
+    assert_close(torch.autograd.grad(ours, x, outer.to(dtype))[0].float(), wanted, tolerance)
+
+
+def test_attention_in_blocks_equals_the_fused_kernel(monkeypatch):
+    monkeypatch.setattr(cpu_forms, "_MOST_SCORES", 50)
+    inputs = [torch.randn(2, 3, tokens, 6, requires_grad=True) for tokens in (17, 11, 11)]
+    ours, plain = cpu_forms.attend(*inputs), F.scaled_dot_product_attention(*inputs)
+    assert_close(ours, plain)
+    outer = torch.randn_like(plain)
+    for pair in zip(*(torch.autograd.grad(y, inputs, outer) for y in (ours, plain)), strict=True):
+        assert_close(*pair)
 
 
 def workbench(script, *flags):

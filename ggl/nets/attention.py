@@ -4,14 +4,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-# On a CPU, two matrix products beat the fused kernel until the scores outgrow the cache.
-_MOST_UNFUSED_SCORES = 1024**2
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    if q.is_cpu and q.shape[2] * k.shape[2] <= _MOST_UNFUSED_SCORES:
-        return ((q * q.shape[3] ** -0.5) @ k.mT).softmax(-1) @ v
-    return F.scaled_dot_product_attention(q, k, v)
+from ggl.ops.cpu_forms import attend, group_norm
 
 
 def attend_in_heads(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
@@ -49,7 +42,7 @@ class PixelAttention(Attention):
         self.group_norm = nn.GroupNorm(groups, width, eps)
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
-        tokens = to_tokens(self.group_norm(x))
+        tokens = to_tokens(group_norm(x, self.group_norm))
         return x + to_image(super().forward(tokens, tokens), x.shape[2])
 
 
@@ -89,5 +82,7 @@ class SpatialTransformer(nn.Module):
         self.proj_out = nn.Conv2d(width, width, 1)
 
     def forward(self, x: Tensor, context: Tensor) -> Tensor:
-        tokens = self.transformer_blocks[0](to_tokens(self.proj_in(self.norm(x))), context)
+        tokens = self.transformer_blocks[0](
+            to_tokens(self.proj_in(group_norm(x, self.norm))), context
+        )
         return x + self.proj_out(to_image(tokens, x.shape[2]))

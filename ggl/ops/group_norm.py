@@ -6,11 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ggl.ops.cpu_forms import group_norm
+
 FUSE_ON_CUDA = False  # until a GPU shows the kernels right and faster; see kernels/README.md
 
 
 def group_norm_silu(x: Tensor, norm: nn.GroupNorm) -> Tensor:
-    return fused(x, norm) if FUSE_ON_CUDA and x.is_cuda else plain(x, norm)
+    return fused(x, norm) if FUSE_ON_CUDA and x.is_cuda else F.silu(group_norm(x, norm))
 
 
 def plain(x: Tensor, norm: nn.GroupNorm) -> Tensor:
