@@ -19,14 +19,13 @@ from torchvision.transforms.v2.functional import gaussian_blur
 from ggl.adapter import read_adapter
 from ggl.classifiers.probe import fit_head
 from ggl.console import say
-from ggl.data.dataset import Dataset, Loader
+from ggl.data.dataset import Loader
 from ggl.data.degrade import degrade_each
-from ggl.data.discover import discover
 from ggl.diffusion.noise import Noise
 from ggl.digest import digest
+from ggl.evaluation.plan import make_plan
 from ggl.evaluation.report import report
 from ggl.evaluation.scoring import Scorer
-from ggl.evaluation.testset import items_to_score
 from ggl.policy import Policy
 from ggl.prior import load_prior
 from ggl.settings import EvaluateOptions, SftOptions
@@ -95,18 +94,17 @@ def head_for_degraded_images(job):
 
 def compare(job, arguments):
     device, classifier = job.train.device, job.classifier
-    options = EvaluateOptions(arguments.test, limit=arguments.limit)
-    items = items_to_score(discover(arguments.test), options, set(), True)
-    data = Dataset.checked(items)
-    loader = Loader(data, job.train.size, job.train.positions, device)
+    options = EvaluateOptions(data=arguments.test, limit=arguments.limit, base=False)
+    plan = make_plan([arguments.glasses], options)
+    loader = Loader(plan.test, job.train.size, job.train.positions, device)
     arguments.out.mkdir(parents=True, exist_ok=True)
-    scorer = Scorer(loader, classifier, BATCH, (), 0, job.folder / "chunks", 0)
-    original = scorer.run("original", 0, lambda: lambda batch: batch.images)
-    outcomes = {"original": scorer.outcome(original, original, Policy("never"))}
+    scorer = Scorer(loader, classifier, BATCH, options, job.folder / "chunks", 0)
+    scorer.run("original", 0, lambda: lambda batch: batch.images)
+    outcomes = {"original": scorer.outcome(0, Policy("never"))}
 
     def add(name, edit, policy=None):
-        scores = scorer.run(name, digest(name), lambda: edit)
-        outcomes[name] = scorer.outcome(original, scores, policy or Policy())
+        scorer.run(name, digest(name), lambda: edit)
+        outcomes[name] = scorer.outcome(digest(name), policy or Policy())
 
     for run in [arguments.glasses, *arguments.runs]:
         adapter = read_adapter(run)
@@ -128,7 +126,8 @@ def compare(job, arguments):
         classifier.set_head(**head_for_degraded_images(job))
         add("refitted head", lambda batch: batch.images)
     context = {"data": str(arguments.test), "classifier": job.spec.name}
-    report(arguments.out, data.items, job.spec.classes, outcomes, {}, context)
+    context |= {"degrade": (), "size": loader.size, "device": device, "dtype": classifier.dtype}
+    report(arguments.out, plan, outcomes, {}, {}, context)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,8 @@ COMMANDS = {
     "edit": "write images as glasses edit them",
     "predict": "classify images, with and without glasses",
     "export": "write a run's LoRA in the format of diffusers",
+    "sweep": "compare noise strengths, learning rates and guidance on validation data",
+    "reproduce": "measure one of the paper's tables, beside its published figures",
     "sample": "generate, inpaint or make illusions with a prior",
     "train-prior": "train a small diffusion model from scratch",
     "probe-bias": "measure the shares of attributes among a prior's images",

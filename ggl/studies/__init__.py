@@ -1,0 +1,1 @@
+"""Commands that are several runs and evaluations, put together."""

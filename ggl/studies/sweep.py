@@ -1,0 +1,85 @@
+"""Train a run at each point of a grid, and compare them on validation data."""
+
+import json
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Literal
+
+from ggl import runs
+from ggl.console import say
+from ggl.errors import UserError
+from ggl.files import replacing
+from ggl.recipes import default_edit
+from ggl.settings import RlOptions, SftOptions
+from ggl.training.launch import train
+
+Point = dict[str, float]
+ACCURACY, ALONE = "validation top-1", "classifier alone"
+_SWEPT = ("strength", "lr", "guidance")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepOptions:
+    """Train at every mix of these settings, and plot validation top-1. Any other flag goes to the
+    trainer. Run it again to resume."""
+
+    out: Path
+    """The folder for the runs, sweep.csv and sweep.png."""
+    trainer: Literal["sft", "rl"] = "sft"
+    strengths: tuple[float, ...] = ()
+    """With no list at all, each setting is tried at, below and above its usual value."""
+    lrs: tuple[float, ...] = ()
+    guidances: tuple[float, ...] = ()
+    """These need a --prompt."""
+
+
+def grid(sweep: SweepOptions, options: SftOptions | RlOptions) -> list[Point]:
+    if sweep.guidances and not options.prompt:
+        raise UserError("guidance does nothing without a prompt; add --prompt TEXT")
+    lists = [sweep.strengths, sweep.lrs, sweep.guidances]
+    if not any(lists):
+        strength = options.strength or default_edit("", 0, options.recipe).strength
+        lists = [
+            (strength / 2, strength, min(1, 2 * strength)),
+            (options.lr / 4, options.lr, 4 * options.lr),
+            (1.0, 3.0, 7.0) if options.prompt else (),
+        ]
+    axes = {name: sorted(set(values)) for name, values in zip(_SWEPT, lists, strict=True) if values}
+    points = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+    for point in points:
+        replace(options, **point).check()  # type: ignore[arg-type]
+    return points
+
+
+def score(point: Point, options: SftOptions | RlOptions, folder: Path) -> Point:
+    """The point, with the figures of its run's last validation."""
+    run = folder / "_".join(f"{name}-{value:.10g}" for name, value in point.items())
+    say(f"\n== {run.name}")
+    train(replace(options, **point, out=run, resume=True))  # type: ignore[arg-type]
+    entries = map(json.loads, (run / runs.METRICS).read_text().splitlines())
+    last = [entry for entry in entries if "validation_accuracy" in entry][-1]
+    figures = {ACCURACY: "accuracy", ALONE: "original", "cross-entropy": "loss", "n": "n"}
+    return point | {title: last[f"validation_{key}"] for title, key in figures.items()}
+
+
+def plot(results: list[Point], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    names = [name for name in _SWEPT if name in results[0]]
+    figure = Figure((0.6 + 3 * len(names), 2.8), layout="constrained")
+    panels = figure.subplots(1, len(names), sharey=True, squeeze=False)[0]
+    for name, axes in zip(names, panels, strict=True):
+        values = sorted({result[name] for result in results})
+        found = [[result[ACCURACY] for result in results if result[name] == v] for v in values]
+        for place, scores in enumerate(found):
+            axes.plot([place] * len(scores), scores, "o", color="silver")
+        axes.plot([max(scores) for scores in found], "o-", label="best run")
+        axes.axhline(results[0][ALONE], color="grey", linestyle=":", label=ALONE)
+        axes.set_xticks(range(len(values)), [f"{value:.3g}" for value in values])
+        axes.set_xlabel(name)
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylabel(f"{ACCURACY}, % (n = {results[0]['n']})")
+    panels[0].legend(frameon=False)
+    with replacing(path) as file:
+        figure.savefig(file, format="png", dpi=110)

@@ -1,0 +1,155 @@
+"""The paper's tables, measured. Whatever --out already holds is not done again."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import tyro
+
+import ggl
+from ggl.console import say
+from ggl.data.corruptions import STANDARD
+from ggl.digest import digest
+from ggl.errors import UserError
+from ggl.files import write_json
+from ggl.hub import CLASSIFIER_NAME, absolute_classifier, absolute_name, read_json
+from ggl.runs import FORMAT, adapter_path
+from ggl.settings import CLIP, DeviceOptions, Options
+from ggl.studies import published
+
+Row = dict[str, Any]
+Lines = list[list[str]]
+SETTINGS = "settings.json"
+_HEADS = ["", "n", "top-1", "top-3", "top-5", "published"]
+_MAY_CHANGE = ("out", "data", "loras", "device", "precision", "micro_batch")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableOptions(DeviceOptions):
+    """Train and evaluate all that one of the paper's tables needs. Run it again to resume."""
+
+    table: tyro.conf.Positional[Literal["cod10k", "prompts", "cifar10-c", "imagenet-c"]]
+    data: Path
+    """COD10K for cod10k and prompts; otherwise the corruption benchmark."""
+    out: Path
+    """The folder for the runs, their reports and table.csv."""
+    loras: tuple[Path, ...] = ()
+    """For cod10k, other LoRA files to score too, such as the authors'."""
+    classifier: str = CLIP
+    prior: str | None = None
+    """A hub name, a diffusers folder or an SD 1.x .safetensors file."""
+    limit: int | None = None
+    """Score a seeded, stratified subset of this many images."""
+    updates: int | None = None
+    """Train each run for this many batches; by default, as long as its recipe says."""
+    batch: int | None = None
+    """Images an update; by default each recipe's."""
+
+    def check(self) -> None:
+        super().check()
+        Options(data=self.data, prior=self.prior, classifier=self.classifier).check()
+        if self.loras and self.table != "cod10k":
+            raise UserError(f"the {self.table} table has no row for a LoRA; drop --loras")
+        for lora in self.loras:
+            adapter_path(lora)
+
+
+def _checked_settings(options: TableOptions) -> dict[str, Any]:
+    """Finished evaluations are reused, so they must have been made for the same table."""
+    given = {name: value for name, value in asdict(options).items() if name not in _MAY_CHANGE}
+    given |= {
+        "classifier": absolute_classifier(options.classifier),
+        "data": options.data.resolve().name,
+    }
+    given |= {"prior": options.prior and absolute_name(options.prior), "format": FORMAT}
+    if (path := options.out / SETTINGS).exists():
+        saved = read_json(path)
+        if changed := [name for name in given if name != "format" and saved[name] != given[name]]:
+            was = f"{changed[0]} {saved[changed[0]]}"
+            raise UserError(f"{options.out} was started with {was}; match that, or change --out")
+    elif any(path.name != "results" for path in options.out.glob("[!.]*")):
+        raise UserError(f"{options.out} holds other files; give --out a new or empty folder")
+    return given
+
+
+@dataclass
+class _Study:
+    options: TableOptions
+
+    def _settings(self, *names: str) -> dict[str, Any]:
+        shared = ("data", "classifier", "prior", "seed", "device", "precision", "micro_batch")
+        return {name: getattr(self.options, name) for name in (*shared, *names)}
+
+    def train(self, name: str, trainer: str, **settings: Any) -> Path:
+        folder = self.options.out / "runs" / name
+        if not (self.options.out / "results" / name / "results.json").exists():
+            say(f"\n== training {name}")
+            settings = self._settings("updates", "batch") | settings
+            getattr(ggl, f"train_{trainer}")(**settings, out=folder, resume=True)
+        return folder
+
+    def evaluate(self, name: str, run: Path | None = None, **settings: Any) -> list[Row]:
+        """The rows: `original` first, then any `base`, and the run's last."""
+        folder = self.options.out / "results" / name
+        if not ((self.options.out / SETTINGS).exists() and (folder / "results.json").exists()):
+            say(f"\n== evaluating {name}")
+            settings = self._settings("limit") | {"base": False} | settings
+            ggl.evaluate(run or (), **settings, out=folder)
+        return read_json(folder / "results.json")["rows"]
+
+
+def _line(name: str, row: Row, theirs: tuple[float, ...] = ()) -> list[str]:
+    scores = [f"{row[key]:.2f}" for key in ("top1", "top3", "top5")]
+    return [name, str(row["n"]), *scores, " / ".join(f"{score:.2f}" for score in theirs)]
+
+
+def _camouflage(study: _Study, alone: Row) -> Lines:
+    options, theirs = study.options, published.TABLE_1
+    lines, others = [_HEADS, _line("classifier alone", alone, theirs["classifier"])], []
+    for lora in options.loras:  # first, so that one that doesn't fit stops us before training
+        name = f"lora-{digest(adapter_path(lora).read_bytes()):x}"
+        others.append(_line(str(lora), study.evaluate(name, lora)[-1]))
+    if (named := CLASSIFIER_NAME.fullmatch(options.classifier)) and named[1] != "open_clip":
+        probe = study.evaluate("probe", classifier=f"probe:{options.classifier.partition(':')[2]}")
+        lines.append(_line("linear probe", probe[0]))
+    for name, trainer, recipe in (
+        ("paper-sft", "sft", "paper"),
+        ("paper-rl", "rl", "paper"),
+        ("restore", "sft", "restore"),
+    ):
+        rows = study.evaluate(name, study.train(name, trainer, recipe=recipe), base=True)
+        if name == "paper-sft":  # there, the original has been to the prior's size and back
+            lines.append(_line("resize only", rows[0]))
+        lines.append(_line(f"base for {name}", rows[1], theirs["base"] * (recipe == "paper")))
+        lines.append(_line(name, rows[-1], theirs.get(name, ())))
+    return lines + others
+
+
+def _prompts(study: _Study, alone: Row) -> Lines:
+    lines = [_HEADS, _line("classifier alone", alone, published.TABLE_1["classifier"])]
+    for name, prompt in published.PROMPTS.items():
+        run = study.train(name, "sft", recipe="paper", prompt=prompt)
+        theirs = () if prompt else published.TABLE_1["paper-sft"]
+        lines.append(_line(name, study.evaluate(name, run)[-1], theirs))
+    leaky = study.evaluate("oracle-told", run, prompt="oracle")[-1]
+    return [*lines, _line("oracle, told the class (LEAKS THE LABEL)", leaky)]
+
+
+def _corruptions(table: str, alone: Row) -> Lines:
+    lines, theirs = [_HEADS], published.AT_SEVERITY_5[table]
+    for cell in alone["corruptions"]:
+        name = cell["corruption"]
+        lines.append(_line(name, cell, (theirs[name],) if name in theirs else ()))
+    present = {cell["corruption"] for cell in alone["corruptions"]}
+    mean = (published.MEAN_OF_15[table],) * (STANDARD.keys() <= present)
+    return [*lines, _line(f"mean of {len(present & STANDARD.keys() or present)}", alone, mean)]
+
+
+def measure(options: TableOptions) -> Lines:
+    settings = _checked_settings(options)
+    study, is_benchmark = _Study(options), options.table in published.AT_SEVERITY_5
+    alone = study.evaluate("classifier", severities=(5,) if is_benchmark else ())[0]
+    write_json(options.out / SETTINGS, settings)  # only now, so that a mistake can be put right
+    if is_benchmark:
+        return _corruptions(options.table, alone)
+    return {"cod10k": _camouflage, "prompts": _prompts}[options.table](study, alone)

@@ -1,0 +1,98 @@
+"""ggl reproduce and ggl sweep, on tiny random models."""
+
+import csv
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from ggl import api, lora
+from ggl.prior import load_prior
+
+
+def table(path):
+    with Path(path).open(newline="") as file:
+        return {line[0]: line[1:] for line in csv.reader(file)}
+
+
+@pytest.fixture
+def models(sd, clip):
+    return f"--prior {sd} --classifier clip:{clip} --device cpu --precision fp32 --out study"
+
+
+def authors_loras(sd):
+    """Their two spellings of the same tensors."""
+    unet = load_prior(sd, "cpu", torch.float32).unet
+    lora.attach(unet, "attention", 4, torch.Generator())
+    for file, names in (
+        ("rl", "unet.{}.lora.{}.weight"),
+        ("sft", "base_model.model.{}.lora_{}.weight"),
+    ):
+        parts = ("down", "up") if file == "rl" else "AB"
+        tensors = {
+            names.format(name, part): torch.randn_like(factor) / 50
+            for name, layer in lora.layers(unet).items()
+            for part, factor in zip(parts, (layer.down, layer.up), strict=True)
+        }
+        save_file(tensors, f"{file}.safetensors")
+    return "--loras rl.safetensors sft.safetensors"
+
+
+def test_table_1_resumes_and_holds_its_runs_figures(
+    ggl, refused, rows, models, cod10k, sd, monkeypatch
+):
+    command = f"reproduce cod10k --data {cod10k} {models} --updates 1 --batch 2 --limit 6"
+    command += f" {authors_loras(sd)}"
+
+    def stop(*arguments, **settings):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(api, "train_rl", stop)
+        with pytest.raises(AssertionError, match="130"):
+            ggl(command)
+    finished = Path("study/results/paper-sft/results.json").stat().st_mtime_ns
+    ggl(command)
+    assert Path("study/results/paper-sft/results.json").stat().st_mtime_ns == finished
+    lines = table("study/table.csv")
+    assert {"linear probe", "resize only", "rl.safetensors", "sft.safetensors"} < lines.keys()
+    for name in ("paper-sft", "paper-rl", "restore"):
+        measured = rows(f"study/results/{name}")
+        assert lines[name][:2] == ["6", f"{measured[name]['top1']:.2f}"]
+        assert lines[f"base for {name}"][1] == f"{measured['base']['top1']:.2f}"
+    assert lines["paper-sft"][-1] == "25.32 / 45.95 / 56.07"
+    assert "limit 6" in refused(command, "--limit 7")
+
+
+def test_only_one_row_of_the_prompts_table_sees_a_label(ggl, rows, models, shared):
+    ggl(
+        f"reproduce prompts --data {shared}/data/COD10K-v3 {models} --updates 1 --batch 2 --limit 3"
+    )
+    last = {path.name: list(rows(path).values())[-1] for path in Path("study/results").iterdir()}
+    assert [name for name, row in last.items() if row.get("leaks_label")] == ["oracle-told"]
+    assert last["de-camouflage"]["edit"]["prompt"] == "De-camouflage the animal"
+    assert len(table("study/table.csv")) == 8
+
+
+def test_a_corruption_table_is_at_severity_5(ggl, models, shared):
+    ggl(f"reproduce cifar10-c --data {shared}/data/CIFAR-10-C {models}")
+    lines = table("study/table.csv")
+    assert (lines["glass_blur"][0], lines["glass_blur"][-1]) == ("20", "43.00")
+    assert lines["mean of 15"][-1] == "61.16"
+
+
+def test_a_sweep_trains_each_point_as_the_trainer_would(ggl, refused, small, metrics):
+    flags = f"{small} --degrade noise --updates 2 --validations 1"
+    ggl("sweep --strengths 0.1 0.3", flags, "--lrs 0.001 0.05 --out sweep")
+    ggl("train-sft", flags, "--strength 0.3 --lr 0.05 --out alone")
+    with Path("sweep/sweep.csv").open(newline="") as file:
+        results = {(r["strength"], r["lr"]): r for r in csv.DictReader(file)}
+    assert len({result["cross-entropy"] for result in results.values()}) == 4
+    assert (
+        results["0.3", "0.05"]["cross-entropy"] == f"{metrics('alone', 'validation_loss')[0]:.4g}"
+    )
+    assert Path("sweep/sweep.png").stat().st_size
+    assert "--prompt" in refused("sweep --guidances 1 7 --out other", flags)
+    assert "--strength 2" in refused("sweep --strengths 0.1 2 --out other", flags)
+    assert not Path("other").exists()
