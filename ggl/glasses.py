@@ -61,7 +61,7 @@ class Glasses(nn.Module):
     def _by_size(self, images: Images, function: Callable[[Tensor], Tensor]) -> list[Tensor]:
         """`function` for each PIL image, with those of one size as a batch."""
         places: dict[tuple[int, int], list[int]] = {}
-        pictures, results = _pictures(images), {}
+        pictures, results = _pictures(images), dict[int, Tensor]()
         for index, picture in enumerate(pictures):
             places.setdefault(picture.size, []).append(index)
         for group in places.values():

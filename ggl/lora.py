@@ -127,7 +127,7 @@ def merge(network: nn.Module) -> None:
 @contextmanager
 def per_image(network: nn.Module, count: int) -> Iterator[dict[Tensor, Tensor]]:
     """Each factor's `count` copies, one an image, so that each image leaves its own gradient."""
-    adapted, copies = layers(network).values(), {}
+    adapted, copies = layers(network).values() if count else [], {}
     for layer in adapted:
         for factor in (layer.down, layer.up):
             copies[factor] = factor.detach().expand(count, *factor.shape).clone().requires_grad_()

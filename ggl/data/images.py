@@ -56,9 +56,8 @@ def open_image(path: str) -> Image.Image:
 def open_mask(path: str) -> np.ndarray:
     """True where the picture is white, or where its pixels are 1 if they are all 0 or 1."""
     with _opened(path) as image:
-        is_clear = image.has_transparency_data and image.convert("RGBA").getextrema()[3] != (
-            255,
-            255,
+        is_clear = (
+            image.has_transparency_data and np.array(image.convert("RGBA"))[..., 3].min() < 255
         )
     if is_clear:  # some tools erase what should be redrawn, and others paint it on a clear layer
         raise UserError(f"the mask {path} is partly transparent; save it as white on black")

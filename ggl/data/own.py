@@ -21,6 +21,10 @@ from ggl.errors import UserError
 _MOST_CLASSES = 100_000
 
 
+def _is_picture(shape: tuple[int, ...]) -> bool:
+    return len(shape) > 1 and shape[2:] in ((), (3,), (4,))
+
+
 def _pixels(image: object, where: str) -> np.ndarray:
     if isinstance(image, Image.Image):
         return np.asarray(upright(image))
@@ -30,8 +34,7 @@ def _pixels(image: object, where: str) -> np.ndarray:
         if image.min() > -0.01 and image.max() < 1.01:
             return as_pixels(image.expand(3, -1, -1))
         raise UserError(f"{where} has values outside [0, 1]; normalise inside the classifier")
-    is_bytes = isinstance(image, np.ndarray) and image.dtype == np.uint8
-    if is_bytes and np.ndim(image) > 1 and np.shape(image)[2:] in ((), (3,), (4,)):
+    if isinstance(image, np.ndarray) and image.dtype == np.uint8 and _is_picture(image.shape):
         return _pixels(Image.fromarray(image), where)
     found = f"{type(image).__name__} {list(getattr(image, 'shape', ()))}"
     raise UserError(

@@ -55,7 +55,7 @@ def save_comparison(path: Path, rows: Comparison) -> None:
     for line, (t, row) in zip(figure.subplots(len(rows), 4), rows.items(), strict=True):
         line[0].set_ylabel(f"t = {t}")
         for axes, (method, (image, decibels)) in zip(line, row.items(), strict=True):
-            axes.imshow(image.permute(1, 2, 0), interpolation="nearest")
+            axes.imshow(image.permute(1, 2, 0).numpy(), interpolation="nearest")
             axes.set_title(f"{method}, {decibels:.1f} dB", fontsize=9)
             axes.set(xticks=[], yticks=[])
     with replacing(path) as file:

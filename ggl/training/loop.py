@@ -100,7 +100,7 @@ class Loop:
 
     def dry_run(self, update: Update) -> None:
         """Time a few updates, and say what the whole run would take."""
-        state, spent, paces = self.state, 0.0, []
+        state, spent, paces = self.state, 0.0, list[float]()
         while len(paces) < _DRY_UPDATES and self.done() < 1 and state.seconds < _DRY_SECONDS:
             done_before, started = self.done(), time.perf_counter()
             update(self.task.batch(state.update), state.update, self.step)

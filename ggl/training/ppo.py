@@ -6,7 +6,6 @@ edit itself is the action, tried several ways from one pass of the network.
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -126,8 +125,7 @@ def ppo(job: Job, options: RlOptions) -> Update:
         with torch.no_grad():
             start = editor.start(part.images, noise)
         states, actions = [start.x], []
-        unet = editor.prior.unet
-        with lora.per_image(unet, len(part.ids)) if one_pass else nullcontext({}) as copies:
+        with lora.per_image(editor.prior.unet, len(part.ids) if one_pass else 0) as copies:
             for index in range(len(times) - 1):
                 with torch.set_grad_enabled(one_pass and index in random_steps):
                     step = next(

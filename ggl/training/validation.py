@@ -42,7 +42,8 @@ def _scores(job: "Job", count: int, kinds: tuple[str, ...]) -> Scores:
     """For `count` images spread over the set."""
     total, size = len(job.validation.data), job.micro_batch
     indices = distributed.share([i * total // count for i in range(count)])
-    rows, pairs = [], []
+    rows = []
+    pairs: list[tuple[Tensor, Tensor]] = []
     with progress("validating", len(indices)) as bar:
         for start in range(0, len(indices), size):
             images, labels, ids, _ = job.validation(indices[start : start + size])
