@@ -22,7 +22,7 @@ class Backbone(NamedTuple):
     size: int
     mean: Sequence[float]
     std: Sequence[float]
-    stages: Callable[[Tensor], list[Tensor]] | None = None  # the last maps, at any input size
+    stages: Callable[[Tensor], list[Tensor]] | None = None  # early maps, at any input size
 
 
 def model_config(name: str) -> dict[str, Any]:
@@ -111,8 +111,13 @@ def timm_network(name: str, pixels: int | None, keep_head: bool) -> Backbone:
     found = model.pretrained_cfg | config.get("pretrained_cfg", config)
     size = pixels or found["input_size"][-1]
     stages = None
-    if hasattr(model, "forward_intermediates") and not found.get("fixed_input_size"):
-        stages = partial(model.forward_intermediates, indices=3, intermediates_only=True)
+    is_staged = (
+        hasattr(model, "forward_intermediates") and len(getattr(model, "feature_info", ())) >= 4
+    )
+    if is_staged and not found.get("fixed_input_size"):
+        # Strides 4 and 8. On a few crops, the gradients of deeper maps are mostly noise.
+        early = {"indices": (-4, -3), "stop_early": True, "intermediates_only": True}
+        stages = partial(model.forward_intermediates, **early)
     return Backbone(model, lambda m, x: m(x), size, found["mean"], found["std"], stages)
 
 
