@@ -89,7 +89,7 @@ def hybrids(lab, read):
     def draw(near, far):
         return lab.hybrid(far, near, count=EACH)
 
-    illusions("hybrids", draw, lambda images: blurred(images, lab.hybrid_blur()), read)
+    illusions("hybrids", draw, lab.from_afar, read)
 
 
 def denoising(run, clean):
@@ -114,9 +114,9 @@ if __name__ == "__main__":
     flags.judge.parent.mkdir(exist_ok=True)
     listing = discover(flags.mnist)
     read, (images, labels) = judge(listing, flags.judge), load(listing, "test")
-    print(f"judge: {percent(read(images) == labels)}; real spread: {spread(images, labels):.3f}")
-    print(f"judge, blurred by 2 px: {percent(read(blurred(images, 2)) == labels)}", flush=True)
     lab = ggl.Lab(ggl.load_prior(flags.prior, "cpu"), seed=flags.seed)
+    print(f"judge: {percent(read(images) == labels)}; real spread: {spread(images, labels):.3f}")
+    print(f"judge, from afar: {percent(read(lab.from_afar(images)) == labels)}", flush=True)
     for part in flags.only:
         if part in VIEWS:
             anagrams(lab, read, part)

@@ -35,7 +35,7 @@ class Flags(SamplingOptions):
     hybrid: str | None = None
     """A second prompt, to be seen from afar."""
     sigma: float | None = None
-    """The blur, in pixels, that parts a hybrid's two images; by default a 14th of the side."""
+    """The blur, in pixels, that parts a hybrid's two images; by default an 18th of the side."""
 
     @property
     def sdedits(self) -> bool:
@@ -64,7 +64,7 @@ def _draw(flags: Flags) -> tuple["Tensor", list["Tensor"]] | None:
 
     from ggl.data.dataset import image_tensor
     from ggl.data.images import open_image, open_mask
-    from ggl.diffusion.illusions import VIEWS, blurred
+    from ggl.diffusion.illusions import VIEWS
     from ggl.lab.denoising import compare_denoising, save_comparison
     from ggl.lab.opening import open_lab
     from ggl.pictures import as_columns
@@ -77,7 +77,7 @@ def _draw(flags: Flags) -> tuple["Tensor", list["Tensor"]] | None:
         return images, as_columns(images, VIEWS[flags.view].show(images))
     if flags.hybrid:
         images = lab.hybrid(flags.hybrid, prompt, flags.sigma, count)
-        return images, as_columns(images, blurred(images, lab.hybrid_blur(flags.sigma)))
+        return images, as_columns(images, lab.from_afar(images, flags.sigma))
     if image is None:
         images = lab.generate(prompt, count)
         return images, as_columns(images)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ggl import hardware
 from ggl.console import progress
 from ggl.diffusion.guidance import guided
-from ggl.diffusion.illusions import UPRIGHT, VIEWS, anagram_of, hybrid_of
+from ggl.diffusion.illusions import UPRIGHT, VIEWS, anagram_of, blurred, hybrid_of
 from ggl.diffusion.noise import Noise
 from ggl.diffusion.sampler import EpsFn, Project, sample
 from ggl.editor import resized
@@ -19,7 +19,7 @@ from ggl.errors import UserError
 from ggl.prior import Prior
 
 Prompt = str | Sequence[str]  # one for all the images, or one each
-HYBRID_BLUR = 1 / 14  # of the image's side
+HYBRID_BLUR = 1 / 18  # of the image's side
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ class Lab:
         )
 
     def hybrid(self, far: str, near: str, sigma: float | None = None, count: int = 1) -> Tensor:
-        """Images that show `far` once blurred by `sigma` pixels, and `near` when sharp."""
+        """Images that show `far` from afar and `near` when sharp. A blur of `sigma` parts them."""
         self._check_illusion()
         blur = self.hybrid_blur(sigma)
         return self._draw(
@@ -152,6 +152,10 @@ class Lab:
 
     def hybrid_blur(self, sigma: float | None = None) -> float:
         return sigma or HYBRID_BLUR * self.prior.size
+
+    def from_afar(self, images: Tensor, sigma: float | None = None) -> Tensor:
+        """Blurred enough to hide all of a hybrid's near image."""
+        return blurred(images, 2 * self.hybrid_blur(sigma))
 
     def guided_by(self, guidance: float) -> "Lab":
         return replace(self, guidance=guidance)
