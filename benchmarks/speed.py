@@ -15,6 +15,7 @@ from pathlib import Path
 import speed_setup
 
 from ggl import hardware
+from ggl.cli import HUGE_PAGES
 from ggl.console import aligned
 from ggl.files import write_json
 
@@ -54,7 +55,7 @@ def measure(side, work, flags):
     result = flags.work / f"{speed_setup.stem(job)}.json"
     if not result.exists():
         script = {"ours": "ours.py", "imageddpo": "authors.py"}.get(side, "libraries.py")
-        environment = dict(os.environ)
+        environment = (HUGE_PAGES if side == "ours" else {}) | dict(os.environ)
         if side == "imageddpo":
             environment["PYTHONPATH"] = str(speed_setup.authors_packages(flags.work))
         command = [sys.executable, HERE / "sides" / script, json.dumps(job), result]
@@ -64,7 +65,7 @@ def measure(side, work, flags):
 
 def rows_for(name, work, peers, flags, rate):
     # In half precision the peers draw other noise, so the sides are compared in fp32 first.
-    check = {"dtype": "float32", "size": work["check_size"], "repeats": 1, "compiles": False}
+    check = {"dtype": "float32", "size": work["check_size"], "repeats": 0, "compiles": False}
     check = work if flags.dtype == "float32" else work | check
     errors = {side: measure(side, check, flags)["disagreement"] for side in ["ours", *peers]}
     ours = measure("ours", work, flags)

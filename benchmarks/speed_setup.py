@@ -129,7 +129,7 @@ def make_models(work, formats, offline):
 def matrix_rate(device, dtype):
     side = 2048 if device.type == "cpu" else 8192
     matrix, times = torch.randn(side, side, device=device, dtype=dtype), []
-    for _ in range(8):
+    for _ in range(40):
         started = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
         times.append(time.perf_counter() - started)

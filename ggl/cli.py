@@ -23,6 +23,8 @@ COMMANDS = {
     "train-prior": "train a small diffusion model from scratch",
     "probe-bias": "measure the shares of attributes among a prior's images",
 }
+# torch reads this as it loads. On Linux, large activations then take far fewer page faults.
+HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"} if sys.platform == "linux" else {}
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
 _KEPT = "saved work is kept"
 
@@ -61,6 +63,8 @@ def main(arguments: list[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    for name, value in HUGE_PAGES.items():
+        os.environ.setdefault(name, value)
     previous = signal.signal(signal.SIGTERM, _stop)
     try:
         if command not in COMMANDS:

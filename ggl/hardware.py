@@ -14,6 +14,7 @@ from torch import nn
 
 from ggl import distributed
 from ggl.errors import UserError
+from ggl.nets.blocks import Upsample
 
 # Compiling takes minutes and saves a fraction of each step, so short jobs never get it back.
 COMPILE_PAYS_AFTER_S = {"cpu": 3600.0, "cuda": 600.0}
@@ -47,6 +48,9 @@ def pick_dtype(
 
 def place(network: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     network.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    for module in network.modules():
+        if isinstance(module, Upsample):
+            module.fold()
 
 
 def micro_batch_for(device: torch.device, size: int, training: bool) -> int:

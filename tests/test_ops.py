@@ -43,7 +43,10 @@ def test_winograd_compiles_as_one_graph_and_leaves_trainable_weights_alone():
 @pytest.mark.parametrize("width", [5, 96])
 def test_upsampling_equals_nearest_then_convolution(width):
     layer, x = Upsample(width).requires_grad_(False), torch.randn(2, width, 13, 12)
+    layer.fold()
     doubled = F.interpolate(x, scale_factor=2)
+    assert_close(layer(x), F.conv2d(doubled, layer.conv.weight, layer.conv.bias, padding=1))
+    layer.conv.weight = torch.nn.Parameter(-layer.conv.weight, False)  # as merging a LoRA does
     assert_close(layer(x), F.conv2d(doubled, layer.conv.weight, layer.conv.bias, padding=1))
 
 

@@ -62,6 +62,9 @@ def run(work, compile_it=None):
         ours = load_file(job.reference)["result"]
         disagreement = float((checked - ours).norm() / ours.norm())
         assert disagreement < TOLERANCE, f"{job.side} differs from ours by {disagreement:.1e}"
+    if not job.repeats:
+        Path(sys.argv[2]).write_text(json.dumps({"disagreement": disagreement}))
+        return
     if job.compiles:
         compile_it()
     # The check has warmed an eager CPU up. A compiler or a GPU has to meet the real shapes.

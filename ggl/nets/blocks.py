@@ -2,6 +2,7 @@
 
 from typing import cast
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -52,15 +53,22 @@ class Upsample(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.conv = Conv3x3(width, width)
+        self.folded: tuple[Tensor, Tensor] | None = None  # the weight, and its 4x4 form
+
+    def fold(self) -> None:
+        """Taps that read copies of one pixel can be added up first: 4 products an output, not 9."""
+        if isinstance(self.conv, Conv3x3):  # and no LoRA has wrapped it
+            weight = self.conv.weight
+            taps = weight.new_tensor([[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]]).float()
+            kernel = weight.float().transpose(0, 1).flatten(2) @ torch.kron(taps, taps).T
+            kernel = kernel.to(weight.dtype).unflatten(2, (4, 4))
+            self.folded = weight, kernel.contiguous(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor, time: Tensor | None = None) -> Tensor:
-        conv = self.conv  # which a LoRA may have wrapped
-        if not isinstance(conv, Conv3x3) or winograd.pays(x, conv.weight):
-            return conv(F.interpolate(x, scale_factor=2.0, mode="nearest"))
-        # Taps that read copies of one pixel can be added up first: 4 products an output, not 9.
-        kernel = F.avg_pool2d(F.pad(conv.weight.float(), (1, 1, 1, 1)), 2, 1) * 4
-        kernel = kernel.flip(2, 3).transpose(0, 1).to(x.dtype)
-        return F.conv_transpose2d(x, kernel, conv.bias, stride=2, padding=1)
+        weight = getattr(self.conv, "weight", None)
+        if self.folded and self.folded[0] is weight and not winograd.pays(x, weight):
+            return F.conv_transpose2d(x, self.folded[1], self.conv.bias, stride=2, padding=1)
+        return self.conv(F.interpolate(x, scale_factor=2.0, mode="nearest"))
 
 
 class Stage(nn.Module):
