@@ -22,7 +22,7 @@ def usual_edit(
     size = files.native_size if files.vae else max(files.native_size, fitted)
     edit = default_edit(files.name, size, recipe, rl)
     may_tile = may_tile and recipe == "restore" and not files.vae and options.tile != 0
-    if may_tile and (options.tile or (side > size and options.size is None)):
+    if may_tile and (options.tile or (side > max(size, _LARGEST_PIXEL_SIZE) and not options.size)):
         size = max(files.native_size, _TILE_SIZE)
         edit = replace(edit, size=size, tile=2 * size)
     return files, edit
