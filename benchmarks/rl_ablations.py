@@ -16,8 +16,8 @@ from ggl.settings import RlOptions
 from ggl.training import ppo
 from ggl.training.launch import read_options, train
 
-COMMON = "--classifier cifar10-c --degrade blur contrast --pixel-weight 0 --updates 30 --resume"
-COMMON += " --validations 1 --validation-size 256 --policy always --compile off"
+COMMON = "--classifier cifar10-c --degrade blur contrast --pixel-weight 0 --updates 24 --resume"
+COMMON += " --validations 1 --validation-size 160 --policy always --compile off"
 
 
 def random_directions(edited, originals):
@@ -49,7 +49,6 @@ VARIANTS = {
     "no overflow loss": ("", [(ppo, "OVERFLOW_WEIGHT", 0.0)]),
     "no tone": ("--no-tone", []),
     "frozen LoRA": ("", [(RlOptions, "rate_for", only_the_tone)]),
-    "two steps": ("--steps 2", []),
     "pixel noise, no group": ("--group 1 --exploration 0.1", []),
     "untuned": ("--updates 1 --lr 1e-12", []),
 }

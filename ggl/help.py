@@ -35,6 +35,7 @@ GROUPS = {
         "queries",
         "group",
         "exploration",
+        "tone_rate",
         "lpips_weight",
         "kl_weight",
         "clip",

@@ -273,6 +273,8 @@ class RlOptions(TrainOptions):
     """Rollouts an image, in opposite pairs. 1 is the paper's way, with no tone or pixel loss."""
     exploration: float = 0.6
     """How far a rollout strays along each direction, as a share; under --group 1, in pixels."""
+    tone_rate: float = 3.0
+    """The tone's learning rate, as a multiple of --lr. Its few weights gather less noise."""
     lpips_weight: float = 0.0
     """The penalty on perceptual drift."""
     kl_weight: float = 0.0
@@ -287,7 +289,7 @@ class RlOptions(TrainOptions):
         return 5 if self.group > 1 else super().warmup_updates
 
     def rate_for(self, parameter: str) -> float:
-        return self.lr * (3 if parameter.startswith("tone.") else 1)  # few weights, so little noise
+        return self.lr * (self.tone_rate if parameter.startswith("tone.") else 1)
 
     def usual_length(self, on_sample: bool) -> dict[str, Any]:
         if self.queries:
