@@ -23,7 +23,6 @@ class Edit:
 
 _PAPER = {"lr": 1e-4, "rank": 4, "targets": "attention", "augment": True, "policy": "always"}
 _PAPER |= {"recipe": "paper", "validation_size": 128, "tone": False, "pixel_weight": 0.0}
-_PAPER |= {"masks": False}
 RECIPES: dict[tuple[str, str], dict[str, Any]] = {  # restore is the options' defaults
     ("sft", "paper"): _PAPER
     | {"weight_decay": 0.01, "max_grad_norm": 0.0}

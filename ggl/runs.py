@@ -27,7 +27,7 @@ _MAY_CHANGE = {"out", "resume", "data", "class_names", "download", "skip_unreada
 _MAY_CHANGE |= {"device", "precision", "compile", "micro_batch", "recompute", "checkpoint_minutes"}
 _MAY_CHANGE |= {"tensorboard", "dry_run", "queries"}
 # What format 1 did where it had no setting.
-_FORMAT_1 = {"tile": 0, "masks": False}
+_FORMAT_1 = {"tile": 0}
 _FORMAT_1_PPO = {"group": 1, "tone": False, "pixel_weight": 0.0}
 
 T = TypeVar("T", bound=LoopOptions)

@@ -202,11 +202,11 @@ class TrainOptions(LoopOptions, Options):
     tone: bool = True
     """Learn a gain and an offset for each image and, by PPO, a focus."""
     pixel_weight: float = 5.0
-    """The weight of the distance to the clean image. Needs --degrade or masks."""
+    """The weight of the distance to the clean image. Needs --degrade or --masks."""
     augment: bool = False
     """Flip and jitter training images."""
-    masks: bool = True
-    """Where the data has masks, learn to suppress the background."""
+    masks: bool = False
+    """Use the data's masks, and learn to suppress the background."""
     anneal: bool = False
     """With --prompt oracle, fade its guidance to zero during training."""
     policy: Literal["auto", "never", "always", "fuse", "gate"] = "auto"

@@ -22,7 +22,7 @@ def scenes(count, size):
 
 
 def test_the_flag_offers_every_family():
-    assert set(get_args(Kind)) == {"all", *FAMILIES}
+    assert set(get_args(Kind)) == {"all", "camouflage", "partial", *FAMILIES}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -39,7 +39,7 @@ def test_each_family_is_seeded_varied_and_keeps_the_scene(family, size):
 
 @pytest.mark.parametrize("degradation", [module.lens_blur, module.camera_shake, module.warping])
 def test_strength_scales_with_the_image(degradation):
-    large = scenes(64, 128)
+    large = scenes(8, 448)  # below 224 px, the ranges change too
     errors = [
         (degradation(x, Dice(x, seeded())) - x).abs().mean()
         for x in (large, F.avg_pool2d(large, 2))

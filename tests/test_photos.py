@@ -138,23 +138,23 @@ def test_masks_follow_their_images_into_training_and_no_further(small, colours, 
             mask, side = Path("data/masks", *path.parts[1:]), Image.open(path).width
             mask.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(np.tile(np.arange(side) < side // 2, (side, 1))).save(mask)
-    flags = f"{small} --data data --augment --batch 12 --dry-run"
+    flags = f"{small} --data data --masks --augment --batch 12 --dry-run"
     with open_job(read_options(SftOptions, flags.split())) as job:
         batch = job.batch(0)
     kept = (batch.clean == batch.images).float().mean((1, 2))
     assert {(row[0] == 1, row[-1] == 1) for row in kept.tolist()} == {(True, False), (False, True)}
-    for more in ("--no-masks", "--recipe paper"):
-        with open_job(read_options(SftOptions, f"{flags} {more}".split())) as job:
-            assert job.batch(0).clean is None
+    with open_job(read_options(SftOptions, f"{flags} --no-masks".split())) as job:
+        assert job.batch(0).clean is None
+    assert "no training image has a mask" in refused("train-sft", small, "--masks")
 
     for mask in Path("data/masks/test").rglob("*.png"):
         mask.write_text("never read")
-    ggl("train-sft", small, "--data data --updates 1 --out run")
+    ggl("train-sft", small, "--data data --masks --updates 1 --out run")
     ggl("evaluate run --out table")
     assert rows("table")["run"]["n"] == 15
     for mask in Path("data/masks/train").rglob("*.png"):
         mask.write_text("broken")
-    assert "--no-masks" in refused("train-sft", flags)
+    assert "drop --masks" in refused("train-sft", flags)
 
 
 def test_cod10k_brings_its_masks(cod10k):
@@ -164,7 +164,7 @@ def test_cod10k_brings_its_masks(cod10k):
 
 def test_a_task_has_no_clean_picture_and_is_tested_at_its_own_difficulty(ggl, small):
     flags = f"{small} --degrade camouflage --difficulty 0.25"
-    with open_job(read_options(SftOptions, f"{flags} --no-masks --dry-run".split())) as job:
+    with open_job(read_options(SftOptions, f"{flags} --dry-run".split())) as job:
         assert job.batch(0).clean is None
     ggl("train-sft", flags, "--updates 1 --out run")
     ggl("evaluate run --out table")

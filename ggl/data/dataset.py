@@ -90,7 +90,7 @@ def check_masks(items: Sequence[Item]) -> int:
         with ThreadPoolExecutor(_WORKERS) as pool:
             return sum(pool.map(lambda path: bool(open_mask(path).any()), paths))
     except UserError as error:
-        raise UserError(f"{error}, or pass --no-masks") from error
+        raise UserError(f"{error}, or drop --masks") from error
 
 
 def typical_side(items: Sequence[Item]) -> int:

@@ -1,6 +1,6 @@
 """Random degradations of a batch, each image at its own strength.
 
-Lengths are in units of a 32nd of the image's side.
+Lengths are in units of a 32nd of the image's side. Ranges shift between 32 and 224 px; see Dice.
 """
 
 import io

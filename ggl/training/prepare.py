@@ -130,7 +130,9 @@ def prepare(
     files, edit = _choose_edit(options, typical_side(split.train), init)
 
     train = Dataset.checked(split.train, options.skip_unreadable)
-    if options.masks and (masked := check_masks(train.items)):
+    if options.masks and "camouflage" not in options.degrade:
+        if not (masked := check_masks(train.items)):
+            raise UserError("no training image has a mask; add DIR/masks/train, or drop --masks")
         say(f"masks: {masked:,} training images have one, and set a target with no background")
     held_out = Dataset.checked(split.validation, options.skip_unreadable)
     reserved = f", {split.reserved:,} reserved for testing" if split.reserved else ""
