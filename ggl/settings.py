@@ -77,7 +77,7 @@ class CommonOptions(DeviceOptions):
     skip_unreadable: bool = False
     """Leave out broken images, and count them."""
     compile: Literal["auto", "on", "off"] = "auto"
-    """auto compiles when the job is long enough to repay it."""
+    """auto compiles only long jobs."""
 
     def check(self) -> None:
         super().check()
@@ -102,7 +102,7 @@ class Options(CommonOptions):
     size: int | None = None
     """Pixels a side at which the prior works."""
     tile: int | None = None
-    """Edit in squares this wide, each resized to --size. 0 edits the image whole."""
+    """Edit in squares this wide, each resized to --size; 0 for none."""
     steps: int | None = None
     """restore: network passes. paper: sampler steps over the whole schedule."""
     strength: float | None = None
@@ -110,7 +110,7 @@ class Options(CommonOptions):
     eta: float | None = None
     """The sampler's randomness, from 0 to 1."""
     prompt: str | None = None
-    """Text for the prior. 'oracle' names the true class, and so leaks the label."""
+    """Text for the prior. 'oracle' names the true class: a leak."""
     guidance: float | None = None
     """0 ignores the prompt, 1 follows it, and more exaggerates it."""
 
@@ -195,14 +195,14 @@ class TrainOptions(LoopOptions, Options):
     recipe: Recipe = "restore"
     """Sets the other defaults; see them with --recipe NAME --help."""
     init: str | None = None
-    """Start from these glasses, with their rank, targets, prior and classifier."""
+    """Start from these glasses, with their prior and classifier."""
     rank: int = 16
     targets: Literal["attention", "wide"] = "wide"
-    """The layers that get a LoRA. wide adds convolutions."""
+    """Where the LoRA goes; wide adds convolutions."""
     tone: bool = True
     """Learn a gain and an offset for each image and, by PPO, a focus."""
     pixel_weight: float = 5.0
-    """The weight of the distance to the clean image. Needs --degrade or --masks."""
+    """Weighs the distance to the target of --degrade or --masks."""
     augment: bool = False
     """Flip and jitter training images."""
     masks: bool = False
@@ -240,7 +240,7 @@ class SftOptions(TrainOptions):
     label_weight: float = 0.1
     """The weight of the classifier's cross-entropy."""
     feature_weight: float = 4.0
-    """The weight of the distance to the clean image's features."""
+    """Weighs the distance to that target's features."""
     last_steps: int | None = None
     """Backpropagate through only this many of the last steps."""
     recompute: Literal["auto", "on", "off"] = "auto"
@@ -268,13 +268,13 @@ class RlOptions(TrainOptions):
     reward: str = "log-prob"
     """What should rise: log-prob, logit, margin, probability, or your module:function."""
     queries: int | None = None
-    """Stop before the classifier and the reward have seen more images than this."""
+    """The most images to show to the classifier and the reward."""
     group: int = 4
     """Rollouts an image, in opposite pairs. 1 is the paper's way, with no tone or pixel loss."""
     exploration: float = 0.6
     """How far a rollout strays along each direction, as a share; under --group 1, in pixels."""
     tone_rate: float = 3.0
-    """The tone's learning rate, as a multiple of --lr. Its few weights gather less noise."""
+    """The tone's learning rate, as a multiple of --lr."""
     lpips_weight: float = 0.0
     """The penalty on perceptual drift."""
     kl_weight: float = 0.0
