@@ -28,6 +28,10 @@ COMMANDS = {
     "edit 1 from Python": ["-c", LOAD],
     "edit 200": "-m ggl edit cifar10-c small --out b",
     "edit 12 megapixels": "-m ggl edit cifar10-c large.jpg --out c",
+    "photos, 1 at 224 px": "-m ggl edit photos medium/0.png --out g",
+    "photos, 11 at 224 px": "-m ggl edit photos medium --out h",
+    "photos, 1 megapixel": "-m ggl edit photos mega.jpg --out i",
+    "photos, 12 megapixels": "-m ggl edit photos large.jpg --out j",
     "predict 1": "-m ggl predict cifar10-c small/0.png",
     "predict 200": "-m ggl predict cifar10-c small",
     "predict 12 megapixels": "-m ggl predict cifar10-c large.jpg",
@@ -47,6 +51,10 @@ if __name__ == "__main__":
             Image.fromarray(pixels).save(f"small/{index}.png")
         grain = np.random.default_rng(0).integers(256, size=(750, 1000, 3), dtype=np.uint8)
         Image.fromarray(grain).resize((4000, 3000)).save("large.jpg")
+        Image.fromarray(grain).resize((1155, 866)).save("mega.jpg")
+        os.mkdir("medium")
+        for index in range(11):
+            Image.fromarray(grain[:224, index : index + 224]).save(f"medium/{index}.png")
         for name in (n for n in COMMANDS if any(part in n for part in sys.argv[1:] or [""])):
             words = COMMANDS[name].split() if isinstance(COMMANDS[name], str) else COMMANDS[name]
             started, quiet = time.perf_counter(), subprocess.DEVNULL
