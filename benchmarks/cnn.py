@@ -59,7 +59,7 @@ def train_cnn(job, minutes, lr, pixel_share):
     optimiser = torch.optim.AdamW(cnn.parameters(), lr, foreach=True)
     started, update = time.perf_counter(), 0
     while (done := (time.perf_counter() - started) / (60 * minutes)) < 1:
-        images, labels, _, clean = job.batch(update)
+        images, labels, _, clean, _ = job.batch(update)
         edited = cnn(images)
         # Each image's root-mean-square error: plain L1 leaves the network at the identity.
         loss = (

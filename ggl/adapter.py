@@ -17,6 +17,7 @@ from ggl.editor import Editor
 from ggl.errors import UserError
 from ggl.fine_detail import FineDetail
 from ggl.hub import CLASSIFIER_NAME, absolute_classifier, same_model
+from ggl.lens import Lens
 from ggl.nets.weights import check_tensors
 from ggl.policy import Policy
 from ggl.prior import PriorFiles
@@ -63,6 +64,8 @@ class Adapter:
             tone.add_focus()
         if "fine.out" in self.tone:
             tone.fine = FineDetail(torch.Generator())
+        if "lens.advice.weight" in self.tone:
+            tone.lens = Lens()
         check_tensors(tone.state_dict(), self.tone, "the adapter's tone")
         tone.load_state_dict(self.tone)
         return tone.requires_grad_(False)

@@ -11,10 +11,16 @@ from ggl.settings import CIFAR_PRIOR, SMALL_IMAGE, STABLE_DIFFUSION, Options
 _LARGEST_PIXEL_SIZE = 128  # attention over more pixels than this is too slow for a default
 _LARGEST_FOR_A_BLACK_BOX = 512
 _TILE_SIZE = 64  # what the prior sees of a tile that is twice as wide
+_LENS_TILE = 224  # under a lens; the prior sees it at a quarter of that
 
 
 def usual_edit(
-    options: Options, side: int, recipe: Recipe, rl: bool = False, may_tile: bool = True
+    options: Options,
+    side: int,
+    recipe: Recipe,
+    rl: bool = False,
+    may_tile: bool = True,
+    lens: bool = False,
 ) -> tuple[PriorFiles, Edit]:
     """The prior for images of this side, and how it should edit them if no flag says."""
     files = PriorFiles(options.prior or (CIFAR_PRIOR if side <= SMALL_IMAGE else STABLE_DIFFUSION))
@@ -25,6 +31,10 @@ def usual_edit(
     if may_tile and (options.tile or (side > max(size, _LARGEST_PIXEL_SIZE) and not options.size)):
         size = max(files.native_size, _TILE_SIZE)
         edit = replace(edit, size=size, tile=2 * size)
+        if lens and not options.tile:
+            tile = min(side, _LENS_TILE) // 32 * 32
+            size = tile // 4 // files.size_multiple * files.size_multiple
+            edit = replace(edit, size=max(files.native_size, size), tile=tile)
     return files, edit
 
 

@@ -1,10 +1,9 @@
 """Image in, edited image out. The editor never sees a label."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -15,8 +14,9 @@ from ggl.diffusion.noise import Noise
 from ggl.diffusion.sampler import EpsFn, Step, sample
 from ggl.prior import Prior
 from ggl.recipes import Edit
+from ggl.resizing import THUMBNAIL, resized
 from ggl.tiles import by_tiles
-from ggl.tone import THUMBNAIL, Tone
+from ggl.tone import Tone
 
 
 class Start(NamedTuple):
@@ -40,12 +40,6 @@ def _repeated(prompts: Prompts, times: int) -> Prompts:
     if isinstance(prompts, Oracle):
         return Oracle(prompts.prompts * times, prompts.guidance)
     return prompts and prompts * times
-
-
-def resized(images: Tensor, size: Sequence[int]) -> Tensor:
-    if tuple(images.shape[2:]) == tuple(size):
-        return images
-    return F.interpolate(images, size, mode="bilinear", antialias=True)
 
 
 class Editor:
@@ -114,6 +108,8 @@ class Editor:
         if self.tone:
             before = resized(start.images, change.shape[2:])
             change = self.tone.refocused(start.originals, before, change)
+            if self.tone.lens:
+                return self.tone.lens(start.originals, start.images, change, self.prior.dtype)
             if self.tone.fine and self.edit.tile:
                 coarse, after = resized(before, size), resized(before + change, size)
                 return self.tone.fine(coarse, after, start.images - coarse)
@@ -165,7 +161,10 @@ class Editor:
 
         thumbnails = resized(originals, THUMBNAIL)
         batch = hardware.micro_batch_for(images.device, self.edit.size, training=True)
-        return images, by_tiles(edit_tiles, images, self.edit.tile, batch)
+        tile = self.edit.tile
+        if self.tone and self.tone.lens:  # it would take a wide, flat margin for blur
+            tile = min(tile, max(self.edit.size, min(images.shape[2:])))
+        return images, by_tiles(edit_tiles, images, tile, batch)
 
     def __call__(
         self,

@@ -17,8 +17,8 @@ from ggl.data.dataset import as_pixels, content_id, image_tensor
 from ggl.data.images import squashed, upright
 from ggl.diffusion.noise import Noise
 from ggl.edit_choice import load_size
-from ggl.editor import resized
 from ggl.errors import UserError
+from ggl.resizing import resized
 
 Images = Tensor | Image.Image | Sequence[Image.Image]
 

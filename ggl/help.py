@@ -28,7 +28,16 @@ GROUPS = {
     "models": ("classifier", "template", "prior", "init"),
     "run": ("out", "resume", "dry_run", "minutes", "epochs", "updates", "seed", "tensorboard"),
     "edit": ("recipe", "size", "tile", "steps", "strength", "eta", "prompt", "guidance", "anneal"),
-    "optimiser": ("batch", "lr", "weight_decay", "max_grad_norm", "rank", "targets", "tone"),
+    "optimiser": (
+        "batch",
+        "lr",
+        "weight_decay",
+        "max_grad_norm",
+        "rank",
+        "targets",
+        "tone",
+        "lens",
+    ),
     "loss": ("label_weight", "pixel_weight", "feature_weight", "last_steps"),
     "PPO": (
         "reward",

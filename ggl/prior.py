@@ -45,6 +45,11 @@ class Prior:
         return self.schedule.alpha_bars.device
 
     @property
+    def dtype(self) -> torch.dtype:
+        """Of the frozen weights, which come before any LoRA's."""
+        return next(self.unet.parameters()).dtype
+
+    @property
     def size(self) -> int:
         """The side of the images that it was trained on."""
         return self.unet.config.sample_size * self.codec.scale

@@ -10,7 +10,7 @@ from ggl.files import write_json
 from ggl.hub import ASSETS, read_json, same_model
 from ggl.settings import LoopOptions
 
-FORMAT = 2
+FORMAT = 3
 CONFIG = "config.json"
 METRICS = "metrics.jsonl"
 CHECKPOINT = "checkpoint.safetensors"
@@ -99,6 +99,8 @@ def saved_options(folder: Path, defaults: T) -> T:
     saved = config["options"]
     if config["format"] == 1:
         saved |= _FORMAT_1 | (_FORMAT_1_PPO if defaults.trainer == "rl" else {})
+    if config["format"] < 3 and defaults.trainer == "sft":
+        saved["lens"] = False
     saved |= {name: Path(saved[name]) for name in ("data", "class_names") if saved[name]}
     saved |= {name: tuple(value) for name, value in saved.items() if isinstance(value, list)}
     saved |= {"out": folder, "download": False}

@@ -241,10 +241,20 @@ class SftOptions(TrainOptions):
     """The weight of the classifier's cross-entropy."""
     feature_weight: float = 4.0
     """Weighs the distance to that target's features."""
+    lens: bool = True
+    """On tiles with clean targets, train a small full-size network too."""
     last_steps: int | None = None
     """Backpropagate through only this many of the last steps."""
     recompute: Literal["auto", "on", "off"] = "auto"
     """Activation checkpointing: keep one step's activations at a time."""
+
+    @property
+    def has_clean_targets(self) -> bool:
+        weighed = self.pixel_weight + self.feature_weight > 0
+        return weighed and bool(self.degrade) and "camouflage" not in self.degrade
+
+    def rate_for(self, parameter: str) -> float:
+        return self.lr * (0.5 if parameter.startswith("tone.lens.") else 1)
 
     def usual_length(self, on_sample: bool) -> dict[str, Any]:
         return (

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from ggl.diffusion.illusions import blurred
 from ggl.fine_detail import FineDetail
+from ggl.lens import Lens
+from ggl.resizing import THUMBNAIL, resized
 
-THUMBNAIL = (32, 32)  # all that the dials depend on
 _STATISTICS, _HIDDEN = 12, 64
 _MAX_LOG_GAIN = 3.0
 _BLURS = (0.6, 1.2, 2.4)  # in pixels
@@ -27,7 +28,7 @@ def details(images: Tensor) -> list[Tensor]:
 
 def _statistics(images: Tensor) -> Tensor:
     """Level, spread and fine detail, scaled to be about 0 +- 1 for ordinary photos."""
-    small = F.interpolate(images, THUMBNAIL, mode="bilinear", antialias=True)
+    small = resized(images, THUMBNAIL)
     low, high = small.flatten(1).aminmax(dim=1)
     spreads = [*small.std((2, 3)).unbind(1), (high - low) / 4]
     for x in (small, F.avg_pool2d(small, 2)):
@@ -48,6 +49,7 @@ class Tone(nn.Module):
         self.out = nn.Parameter(torch.zeros(2, _HIDDEN))
         self.focus: nn.Parameter | None = None
         self.fine: FineDetail | None = None
+        self.lens: Lens | None = None
 
     def add_focus(self) -> None:
         if self.focus is None:

@@ -22,6 +22,7 @@ if __name__ == "__main__":
     else:
         adapter, path = read_adapter(arguments.run), ASSETS / f"{arguments.name}.safetensors"
         lora = {name: tensor.half() for name, tensor in adapter.lora.items()}
+        tone = {name: x.half() if "lens." in name else x for name, x in adapter.tone.items()}
         training = adapter.training | {"data": None, "class_names": None}
-        replace(adapter, lora=lora, training=training).save(path)
+        replace(adapter, lora=lora, tone=tone, training=training).save(path)
     print(f"wrote {path}: {path.stat().st_size / 1e6:.1f} MB")

@@ -1,4 +1,4 @@
-"""Runs that the first release wrote, with what that release made of them."""
+"""Runs that earlier releases wrote, with what each release made of them."""
 
 import json
 import shutil
@@ -15,8 +15,12 @@ from ggl.runs import FORMAT
 
 
 @pytest.mark.parametrize("run", ["sft", "rl"])
-def test_a_format_1_run_edits_and_resumes_as_it_did(ggl, run, metrics):
-    shutil.copytree(Path(__file__).parent / "fixtures/format-1", ".", dirs_exist_ok=True)
+@pytest.mark.parametrize("version", range(1, FORMAT))
+def test_an_earlier_run_edits_and_resumes_as_it_did(ggl, version, run, metrics):
+    fixtures = Path(__file__).parent / "fixtures"
+    for model in ("prior", "vit"):
+        shutil.copytree(fixtures / "format-1" / model, model)
+    shutil.copytree(fixtures / f"format-{version}", ".", dirs_exist_ok=True)
     tiny.class_folders(Path("data/train"), each=10)
     options = json.loads(Path(run, "config.json").read_text())["options"]  # real ones are absolute
     options |= {"prior": str(Path.cwd() / "prior"), "classifier": f"probe:{Path.cwd() / 'vit'}"}

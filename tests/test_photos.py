@@ -75,6 +75,7 @@ def test_large_images_train_in_tiles_and_keep_their_size(ggl, ddpm, resnet, metr
     for path in tiny.class_folders(Path("photos"), each=4).rglob("*.png"):
         Image.open(path).resize((160, 140)).save(path)
     flags = f"--data photos --prior {ddpm} --classifier probe:{resnet}@160 --degrade noise"
+    flags += " --no-lens" * (trainer == "sft")
     ggl(f"train-{trainer}", flags, "--size 16 --tile 32 --rank 2 --batch 2 --updates 2 --out run")
     adapter = read_adapter("run")
     assert (adapter.edit.size, adapter.edit.tile) == (16, 32)
@@ -88,7 +89,8 @@ def test_a_pixel_prior_tiles_large_images_unless_told_otherwise(ddpm, vit, refus
     for path in tiny.class_folders(Path("photos"), each=4).rglob("*.png"):
         Image.open(path).resize((200, 200)).save(path)
     flags = f"--data photos --prior {ddpm} --classifier probe:{vit} --dry-run"
-    for more, wanted in (("", (64, 128)), ("--tile 0", (128, 0)), ("--recipe paper", (128, 0))):
+    sizes = {"": (64, 128), "--degrade all": (48, 192), "--degrade all --no-lens": (64, 128)}
+    for more, wanted in (sizes | {"--tile 0": (128, 0), "--recipe paper": (128, 0)}).items():
         with open_job(read_options(SftOptions, f"{flags} {more}".split())) as job:
             assert (job.editor.edit.size, job.editor.edit.tile) == wanted
     assert "drop --tile" in refused("train-sft", flags, "--recipe paper --tile 32")
@@ -141,8 +143,14 @@ def test_masks_follow_their_images_into_training_and_no_further(small, colours, 
     flags = f"{small} --data data --masks --augment --batch 12 --dry-run"
     with open_job(read_options(SftOptions, flags.split())) as job:
         batch = job.batch(0)
-    kept = (batch.clean == batch.images).float().mean((1, 2))
+    kept_pixels = batch.clean == batch.images
+    kept = kept_pixels.float().mean((1, 2))
     assert {(row[0] == 1, row[-1] == 1) for row in kept.tolist()} == {(True, False), (False, True)}
+    on_object, on_background = (
+        torch.rand_like(batch.clean) * m for m in (kept_pixels, ~kept_pixels)
+    )
+    assert batch.pixel_error(batch.clean + on_object) == 0
+    assert batch.pixel_error(batch.clean + on_background) > 0.2
     with open_job(read_options(SftOptions, f"{flags} --no-masks".split())) as job:
         assert job.batch(0).clean is None
     assert "no training image has a mask" in refused("train-sft", small, "--masks")

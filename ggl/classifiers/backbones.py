@@ -1,7 +1,6 @@
 """Image networks from transformers, timm and open_clip, behind one shape."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ggl.classifiers.stages import Stages
 from ggl.errors import UserError
 from ggl.hub import model_folder, read_json, weights_file
 from ggl.nets.weights import check_tensors, read_tensors
@@ -22,7 +22,7 @@ class Backbone(NamedTuple):
     size: int
     mean: Sequence[float]
     std: Sequence[float]
-    stages: Callable[[Tensor], list[Tensor]] | None = None  # early maps, at any input size
+    stages: Stages | None = None  # these take any input size
 
 
 def model_config(name: str) -> dict[str, Any]:
@@ -110,14 +110,10 @@ def timm_network(name: str, pixels: int | None, keep_head: bool) -> Backbone:
         model.reset_classifier(0)
     found = model.pretrained_cfg | config.get("pretrained_cfg", config)
     size = pixels or found["input_size"][-1]
-    stages = None
     is_staged = (
         hasattr(model, "forward_intermediates") and len(getattr(model, "feature_info", ())) >= 4
     )
-    if is_staged and not found.get("fixed_input_size"):
-        # Strides 4 and 8. On a few crops, the gradients of deeper maps are mostly noise.
-        early = {"indices": (-4, -3), "stop_early": True, "intermediates_only": True}
-        stages = partial(model.forward_intermediates, **early)
+    stages = Stages(model) if is_staged and not found.get("fixed_input_size") else None
     return Backbone(model, lambda m, x: m(x), size, found["mean"], found["std"], stages)
 
 

@@ -33,8 +33,8 @@ class Classifier:
     def head(self, features: Tensor) -> Tensor:
         return F.linear(features, self.weight, self.bias) if len(self.weight) else features
 
-    def maps(self, crops: Tensor) -> list[Tensor]:
-        """Features by which to compare parts of images, with channels second."""
+    def maps(self, crops: Tensor, count: int) -> list[Tensor]:
+        """Up to `count` features, early to late, by which to compare parts of images."""
         return [self.features(crops)]
 
     def compile_backbone(self) -> None:
@@ -61,10 +61,10 @@ class Pretrained(Classifier):
     def _normalised(self, images: Tensor) -> Tensor:
         return ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
 
-    def maps(self, crops: Tensor) -> list[Tensor]:
+    def maps(self, crops: Tensor, count: int) -> list[Tensor]:
         if not self.stages:
-            return super().maps(crops)
-        return [x.float() for x in self.stages(self._normalised(crops).to(self.dtype))]
+            return super().maps(crops, count)
+        return [x.float() for x in self.stages(self._normalised(crops).to(self.dtype), count)]
 
     def _features(self, images: Tensor) -> Tensor:
         x = self._normalised(images)

@@ -44,14 +44,16 @@ class Batch(NamedTuple):
     labels: Tensor
     ids: list[int]  # what each image's noise depends on
     clean: Tensor | None = None  # the target: before --degrade, or with no background
+    known: Tensor | None = None  # [B, 1, H, W]: where the target holds, if not everywhere
 
     def parts(self, size: int) -> list["Batch"]:
         cuts = [slice(start, start + size) for start in range(0, len(self.ids), size)]
-        clean = self.clean
-        return [
-            Batch(self.images[c], self.labels[c], self.ids[c], None if clean is None else clean[c])
-            for c in cuts
-        ]
+        return [Batch._make(None if x is None else x[cut] for x in self) for cut in cuts]
+
+    def pixel_error(self, edited: Tensor) -> Tensor:
+        assert self.clean is not None
+        error = (edited - self.clean).abs()
+        return (error if self.known is None else error * self.known).mean()
 
 
 def content_id(pixels: np.ndarray) -> int:

@@ -48,10 +48,15 @@ def posed(
     return partial(images, dice, difficulty) if "partial" in kinds else images, masks
 
 
+def background(masks: Tensor) -> Tensor:
+    """An image whose mask is empty has none."""
+    return (1 - masks) * (masks.amax((2, 3), keepdim=True) > 0)
+
+
 def without_background(images: Tensor, masks: Tensor) -> Tensor:
-    """The background blurred and dimmed. An image whose mask is empty stays as it is."""
+    """The background blurred and dimmed."""
     smooth = F.interpolate(
         F.adaptive_avg_pool2d(images.cpu(), 8), images.shape[2:], mode="bilinear"
     )
     quiet = torch.lerp(images.mean((2, 3), keepdim=True), smooth.to(images), _DIMMED)
-    return torch.lerp(quiet, images, masks + (masks.amax((2, 3), keepdim=True) == 0))
+    return torch.lerp(images, quiet, background(masks))

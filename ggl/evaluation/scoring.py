@@ -18,9 +18,9 @@ from ggl.console import progress, say
 from ggl.data.dataset import Batch, Loader, as_pixels
 from ggl.data.degrade import degrade_each
 from ggl.digest import digest
-from ggl.editor import resized
 from ggl.errors import UserError
 from ggl.policy import Policy
+from ggl.resizing import resized
 from ggl.settings import Options
 
 EditFn = Callable[[Batch], Tensor]

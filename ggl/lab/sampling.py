@@ -14,9 +14,9 @@ from ggl.diffusion.guidance import guided
 from ggl.diffusion.illusions import UPRIGHT, VIEWS, anagram_of, blurred, hybrid_of
 from ggl.diffusion.noise import Noise
 from ggl.diffusion.sampler import EpsFn, Project, sample
-from ggl.editor import resized
 from ggl.errors import UserError
 from ggl.prior import Prior
+from ggl.resizing import resized
 
 Prompt = str | Sequence[str]  # one for all the images, or one each
 HYBRID_BLUR = 1 / 18  # of the image's side

@@ -10,7 +10,7 @@ from ggl import distributed
 from ggl.data.dataset import Batch
 from ggl.diffusion.noise import Noise
 from ggl.settings import SftOptions
-from ggl.tiles import random_crops
+from ggl.training.crops import crop_losses
 from ggl.training.job import Job, trains_on_crops
 from ggl.training.task import Update
 
@@ -30,8 +30,8 @@ def backprop(job: Job, options: SftOptions) -> Update:
         cross_entropy = F.cross_entropy(logits, part.labels)
         loss = options.label_weight * cross_entropy
         if part.clean is not None and options.pixel_weight:
-            loss = loss + options.pixel_weight * F.l1_loss(edited, part.clean)
-        if part.clean is not None and options.feature_weight:
+            loss = loss + options.pixel_weight * part.pixel_error(edited)
+        if part.clean is not None and part.known is None and options.feature_weight:
             with torch.no_grad():
                 target = classifier.features(part.clean)
             distance = 1 - F.cosine_similarity(features, target).mean()
@@ -39,24 +39,7 @@ def backprop(job: Job, options: SftOptions) -> Update:
         accuracy = 100 * (logits.argmax(1) == part.labels).float().mean()
         return {"loss": loss, "accuracy": accuracy, "cross_entropy": cross_entropy}
 
-    def losses_on_crops(part: Batch) -> dict[str, Tensor]:
-        assert part.clean is not None
-        noise, prompts = Noise(options.seed, part.ids), job.oracle(part.labels)
-        crops, clean = (
-            random_crops(x, editor.edit.tile, part.ids)
-            for x in (editor.toned(part.images), part.clean)
-        )
-        edited = editor.patch(part.images, crops, noise, prompts, options.last_steps)
-        loss = options.pixel_weight * F.l1_loss(edited, clean)
-        if options.feature_weight:
-            with torch.no_grad():
-                targets = classifier.maps(clean)
-            pairs = zip(classifier.maps(edited.clamp(0, 1)), targets, strict=True)
-            likeness = sum(F.cosine_similarity(*pair).mean() for pair in pairs) / len(targets)
-            loss = loss + options.feature_weight * (1 - likeness)
-        return {"loss": loss}
-
-    measure = losses_on_crops if trains_on_crops(options, editor.edit) else losses
+    measure = crop_losses(job, options) if trains_on_crops(options, editor.edit) else losses
 
     def update(batch: Batch, number: int, step: Callable[[], None]) -> dict[str, float]:
         totals: dict[str, Tensor] = {}

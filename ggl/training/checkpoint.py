@@ -66,7 +66,8 @@ def restore(task: Task, optimiser: torch.optim.Optimizer) -> State:
     saved = optimiser.state_dict()
     for index, name in enumerate(name for name, p in parameters.items() if p.requires_grad):
         if name in groups.get("step", {}):
-            saved["state"][index] = {g: groups[g][name] for g in ("step", "exp_avg", "exp_avg_sq")}
+            kept = (group for group in groups if group != "weights" and name in groups[group])
+            saved["state"][index] = {group: groups[group][name] for group in kept}
     optimiser.load_state_dict(saved)
     state = header["state"]
     if header["format"] == 1:

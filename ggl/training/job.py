@@ -16,10 +16,11 @@ from ggl.data.dataset import Batch, Loader
 from ggl.data.degrade import CLEAN_SHARE, degrade
 from ggl.data.names import prompts_for
 from ggl.data.splits import drawn
-from ggl.data.tasks import posed, without_background
+from ggl.data.tasks import background, posed, without_background
 from ggl.diffusion.noise import generator
 from ggl.digest import digest
 from ggl.editor import Editor, Oracle
+from ggl.lens import Lens
 from ggl.policy import Policy
 from ggl.recipes import Edit
 from ggl.rewards import Reward
@@ -32,9 +33,7 @@ ANNEALED_BY = 0.8  # of the run; the rest trains as the glasses will be used, wi
 
 def trains_on_crops(options: TrainOptions, edit: Edit) -> bool:
     """A label needs the whole image, but one tile can be compared with the same tile, clean."""
-    if not (isinstance(options, SftOptions) and edit.tile and options.degrade):
-        return False
-    return "camouflage" not in options.degrade and options.pixel_weight + options.feature_weight > 0
+    return isinstance(options, SftOptions) and options.has_clean_targets and edit.tile > 0
 
 
 @dataclass
@@ -61,6 +60,11 @@ class Job:
         return self.train.device
 
     @property
+    def learning_lens(self) -> Lens | None:
+        lens = self.editor.tone.lens if self.editor.tone else None
+        return lens if lens and lens.context.weight.requires_grad else None
+
+    @property
     def image_count(self) -> int:
         return len(self.train.data)
 
@@ -85,11 +89,14 @@ class Job:
         target = images if options.degrade else None
         if outlines is not None:  # as in nature, a camouflaged object has no clean picture
             images, target, masks = hard, None, outlines if options.masks else None
+        known = None
         if masks is not None:
+            if target is None:  # nobody knows how the object should look, so the label decides
+                known = background(masks)
             target = without_background(images, masks)
         if options.degrade:
             hard = degrade(hard, options.degrade, source, CLEAN_SHARE)
-        return Batch(hard, batch.labels, ids, target)
+        return Batch(hard, batch.labels, ids, target, known)
 
     def parts(self, batch: Batch) -> list[Batch]:
         """This process's micro-batches."""

@@ -12,6 +12,7 @@ from ggl.data.dataset import ahead
 from ggl.errors import UserError
 from ggl.training.checkpoint import Snapshot, State, restore
 from ggl.training.log import Log
+from ggl.training.soap import Soap
 from ggl.training.task import Task, Update
 
 MAX_SKIPPED_IN_A_ROW = 3
@@ -30,7 +31,11 @@ class Loop:
             for rate, names in groupby(trained, self.options.rate_for)
         ]
         decay = self.options.weight_decay
-        self.optimiser = torch.optim.AdamW(groups, weight_decay=decay, foreach=True)
+        self.optimiser = (
+            Soap(groups, decay)
+            if any(name.startswith("tone.lens.") for name in trained)
+            else torch.optim.AdamW(groups, weight_decay=decay, foreach=True)
+        )
         self.state: State = restore(task, self.optimiser)
 
     def done(self) -> float:

@@ -100,7 +100,7 @@ def ppo(job: Job, options: RlOptions) -> Update:
                 F.l1_loss(x, x.detach().clamp(0, 1)) for x in (toned, edited)
             )
             if part.clean is not None:
-                loss += options.pixel_weight * F.l1_loss(edited.clamp(0, 1), part.clean)
+                loss += options.pixel_weight * part.pixel_error(edited.clamp(0, 1))
             if untuned is not None:
                 loss += options.kl_weight * space.divergence(edited, untuned).mean()
             return space.log_prob(edited, taken), loss * len(edited) / options.batch

@@ -26,10 +26,19 @@ from ggl.edit_choice import check_edit, load_size, usual_edit, with_flags
 from ggl.editor import Editor
 from ggl.errors import UserError
 from ggl.fine_detail import FineDetail
+from ggl.lens import Lens
 from ggl.prior import Prior, PriorFiles
 from ggl.recipes import Edit
 from ggl.rewards import Reward
-from ggl.settings import CLIP, ORACLE_TEMPLATE, SAMPLE, SAMPLE_CLASSIFIER, RlOptions, TrainOptions
+from ggl.settings import (
+    CLIP,
+    ORACLE_TEMPLATE,
+    SAMPLE,
+    SAMPLE_CLASSIFIER,
+    RlOptions,
+    SftOptions,
+    TrainOptions,
+)
 from ggl.tone import Tone
 from ggl.training import validation
 from ggl.training.checkpoint import check_same_data
@@ -46,6 +55,10 @@ def _read_init(options: TrainOptions, folder: Path) -> Adapter | None:
     return init
 
 
+def _wants_lens(options: TrainOptions) -> bool:
+    return isinstance(options, SftOptions) and options.lens and options.has_clean_targets
+
+
 def _choose_edit(options: TrainOptions, side: int, init: Adapter | None) -> tuple[PriorFiles, Edit]:
     prior = options.prior or (init.edit.prior if init else None)
     by_steps = isinstance(options, RlOptions) and options.group == 1
@@ -55,6 +68,7 @@ def _choose_edit(options: TrainOptions, side: int, init: Adapter | None) -> tupl
         options.recipe,
         isinstance(options, RlOptions),
         not by_steps,
+        _wants_lens(options),
     )
     if init and options.recipe == "restore":  # the paper's two trainers each have their sampler
         edit = replace(init.edit, prior=files.name)
@@ -80,11 +94,16 @@ def _trainable(options: TrainOptions, prior: Prior, edit: Edit, init: Adapter | 
     tone = init.tone_module() if init else None
     # Step-by-step rollouts start after the tone, so they could never teach it anything.
     learns_tone = options.tone and not (isinstance(options, RlOptions) and options.group == 1)
-    if learns_tone:
+    if _wants_lens(options) and edit.tile and (not tone or tone.lens):
+        tone = tone or Tone(source).requires_grad_(False)  # a lens does the dials' work, and better
+        tone.lens = (tone.lens or Lens(options.seed)).requires_grad_()
+    elif learns_tone:
         tone = (tone or Tone(source)).requires_grad_()
         if isinstance(options, RlOptions) and options.recipe == "restore":
             tone.add_focus()
-        if edit.tile > edit.size and not tone.fine:
+        if tone.lens:  # labels and rewards are too noisy for it
+            tone.lens.requires_grad_(False)
+        elif edit.tile > edit.size and not tone.fine:
             tone.fine = FineDetail(source)
     return Editor(prior, edit, tone.to(prior.device) if tone else None)
 

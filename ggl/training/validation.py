@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ggl.training.job import Job
 
 _PICTURED = 8
+_MOST_DRAWS = 4
 
 
 class Scores(NamedTuple):
@@ -24,6 +25,16 @@ class Scores(NamedTuple):
     labels: Tensor
     drift: Tensor
     reward: Tensor  # the user's own, if there is one
+
+
+def _joined(parts: list[Scores]) -> Scores:
+    return Scores(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def _draws(job: "Job") -> int:
+    """A lens can learn from so few photos that their tenth needs degrading more than once."""
+    room = job.options.validation_size // len(job.validation.data)
+    return min(_MOST_DRAWS, room) if job.learning_lens else 1
 
 
 def _clean_count(job: "Job") -> int:
@@ -38,16 +49,17 @@ def queries_needed(job: "Job") -> int:
 
 
 @torch.no_grad()
-def _scores(job: "Job", count: int, kinds: tuple[str, ...]) -> Scores:
+def _scores(job: "Job", count: int, kinds: tuple[str, ...], draw: int = 0) -> Scores:
     """For `count` images spread over the set."""
     total, size = len(job.validation.data), job.micro_batch
     indices = distributed.share([i * total // count for i in range(count)])
-    rows = []
+    rows: list[Scores] = []
     pairs: list[tuple[Tensor, Tensor]] = []
     with progress("validating", len(indices)) as bar:
         for start in range(0, len(indices), size):
-            images, labels, ids, _ = job.validation(indices[start : start + size])
-            images = degrade_each(images, kinds, 0, ids, job.options.hardness) if kinds else images
+            images, labels, ids, *_ = job.validation(indices[start : start + size])
+            if kinds:
+                images = degrade_each(images, kinds, draw, ids, job.options.hardness)
             edited = job.editor(images, Noise(0, ids))
             drift = (edited - images).abs().mean((1, 2, 3))
             reward = torch.zeros(len(ids))
@@ -57,13 +69,12 @@ def _scores(job: "Job", count: int, kinds: tuple[str, ...]) -> Scores:
                     job.reward.function(edited, images, labels) if job.reward.function else reward
                 )
             scores = (job.classifier(images), job.classifier(edited), labels, drift, reward)
-            rows.append([column.cpu() for column in scores])
+            rows.append(Scores(*(column.cpu() for column in scores)))
             pairs += list(zip(images, edited, strict=True))[: _PICTURED - len(pairs)]
             bar.update(len(ids))
     if distributed.is_main() and kinds == job.options.degrade:
         save_sheet(job.folder / runs.SHEET, [torch.stack(pair) for pair in pairs])
-    rows = [row for part in distributed.gathered(rows) for row in part]
-    return Scores(*(torch.cat(column) for column in zip(*rows, strict=True)))
+    return _joined([row for part in distributed.gathered(rows) for row in part])
 
 
 def validate(job: "Job") -> tuple[dict[str, float], Policy]:
@@ -71,7 +82,8 @@ def validate(job: "Job") -> tuple[dict[str, float], Policy]:
         return 100 * int((logits.argmax(1) == labels).sum()) / len(labels)
 
     with torch.compiler.set_stance("force_eager"):  # too little work to repay graphs of its own
-        scores = _scores(job, len(job.validation.data), job.options.degrade)
+        count, kinds = len(job.validation.data), job.options.degrade
+        scores = _joined([_scores(job, count, kinds, draw) for draw in range(_draws(job))])
         clean = _scores(job, _clean_count(job), ()) if _clean_count(job) else None
     figures = {
         "n": len(scores.labels),
@@ -85,5 +97,5 @@ def validate(job: "Job") -> tuple[dict[str, float], Policy]:
     if clean:
         figures["clean_original"] = accuracy(clean.before, clean.labels)
         figures["clean_accuracy"] = accuracy(clean.after, clean.labels)
-        scores = Scores(*map(torch.cat, zip(scores, clean, strict=True)))
+        scores = _joined([scores, *[clean] * _draws(job)])
     return figures, choose_policy(scores.before, scores.after, scores.labels, job.options.policy)

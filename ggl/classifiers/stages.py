@@ -1,0 +1,67 @@
+"""A convolutional classifier's maps, by which to compare an edit with its clean picture."""
+
+import copy
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_eval
+
+_SOFTNESS = 0.3  # of a channel's spread
+
+
+class _SoftBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, slope: Tensor) -> Tensor:
+        ctx.save_for_backward(x, slope)
+        return x.relu()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        x, slope = ctx.saved_tensors
+        return (x * slope).sigmoid_().mul_(gradient), None
+
+
+class SoftReLU(nn.Module):
+    """ReLU forwards and softplus backwards, which takes much of the noise out of deep gradients.
+
+    The first input that it sees sets each channel's scale.
+    """
+
+    slope: Tensor | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.slope is None:
+            spread = x.detach().float().std((0, 2, 3), keepdim=True, correction=0)
+            self.slope = (1 / (_SOFTNESS * spread + 1e-6)).to(x.dtype)
+        return _SoftBackward.apply(x, self.slope) if x.requires_grad else x.relu_()
+
+
+class Stages:
+    """The outputs of a timm network's last four stages, usually at strides 4 to 32."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self.original = network
+
+    @cached_property
+    def network(self) -> Any:
+        from timm.models import ResNet
+
+        if not isinstance(self.original, ResNet):
+            return self.original
+        network = copy.deepcopy(self.original)
+        for parent in list(network.modules()):
+            for (before, conv), (name, layer) in pairwise(list(parent.named_children())):
+                if isinstance(conv, nn.Conv2d) and type(layer) is nn.BatchNorm2d:
+                    setattr(parent, before, fuse_conv_bn_eval(conv, layer))
+                    setattr(parent, name, nn.Identity())
+                elif isinstance(layer, nn.ReLU):
+                    setattr(parent, name, SoftReLU())
+        return network
+
+    def __call__(self, x: Tensor, count: int) -> list[Tensor]:
+        return self.network.forward_intermediates(
+            x, indices=list(range(-4, count - 4)), stop_early=True, intermediates_only=True
+        )

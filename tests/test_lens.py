@@ -1,0 +1,176 @@
+"""The lens, its optimiser and its loss."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import timm
+import tiny
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from test_editor import edit, editor_for, gradient, with_lora
+from tiny import assert_close
+
+import ggl as library
+from ggl.adapter import read_adapter
+from ggl.classifiers.stages import SoftReLU, Stages
+from ggl.lens import Lens
+from ggl.tone import Tone
+from ggl.training.loop import Loop
+from ggl.training.soap import Soap
+
+
+def shaken_lens():
+    lens = Lens()
+    for parameter in lens.parameters():
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    return lens
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (32, 32), (19, 50)])
+def test_a_new_lens_changes_nothing_and_a_flat_image_is_safe(shape):
+    images, flat = torch.rand(2, 3, *shape), torch.zeros(1, 3, *shape)
+    assert torch.equal(Lens()(images, images, torch.rand(2, 3, 8, 8), torch.float32), images)
+    assert shaken_lens()(flat, flat, None, torch.float32).isfinite().all()
+
+
+def test_a_seed_sets_the_lens_and_leaves_the_callers_dice_alone():
+    state = torch.get_rng_state()
+    first, again, other = (Lens(seed).context.weight for seed in (1, 1, 2))
+    assert torch.equal(first, again) and not torch.equal(first, other)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_lens_sees_the_whole_photo_and_the_prior_but_no_other_photo(ddpm):
+    editor = with_lora(editor_for(ddpm, "restore", tile=32))
+    editor.tone = Tone()
+    editor.tone.lens = shaken_lens()
+    images = torch.rand(2, 3, 40, 70) / 2 + 0.25
+    edited, darker = edit(editor, images), images.clone()
+    darker[..., 40:] = 0
+    assert (edited - edit(editor, darker))[..., :8].abs().max() > 1e-3
+    assert_close(edited[1:], edit(editor, images[1:]))
+    assert gradient(editor, edited.sum()).abs().max() > 0
+
+    small = images[..., :24, :24]
+    tiled, editor.edit = edit(editor, small), replace(editor.edit, tile=0)
+    assert_close(tiled, edit(editor, small))  # it was never padded to a tile
+
+
+def descend(kind, weight, loss, steps, lr):
+    weight = weight.clone().requires_grad_()
+    optimiser = kind([{"params": [weight]}])
+    for step in range(steps):
+        optimiser.param_groups[0]["lr"] = lr * (1 - step / steps)
+        optimiser.zero_grad()
+        loss(weight).backward()
+        optimiser.step()
+    return weight.detach()
+
+
+def adam(groups):
+    return torch.optim.Adam(groups, betas=(0.9, 0.99))
+
+
+def test_soap_is_adam_on_a_vector():
+    start, target = torch.randn(2, 7)
+    ours, theirs = (
+        descend(kind, start, lambda w: (w - target).pow(4).sum(), 30, 0.1) for kind in (Soap, adam)
+    )
+    assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("shape", [(6, 18), (6, 2, 3, 3)])
+def test_soap_solves_a_skewed_problem_sooner_than_adam(shape):
+    turn = torch.linalg.qr(torch.randn(6, 6))[0]
+    skew, target = torch.logspace(0, -1, 6)[:, None] * turn, torch.randn(shape)
+
+    def error(kind):
+        def loss(weight):
+            return (skew @ (weight - target).flatten(1)).square().sum()
+
+        return (descend(kind, torch.zeros(shape), loss, 300, 0.1) - target).norm()
+
+    assert error(Soap) < error(adam) / 3
+
+
+def test_under_a_steady_gradient_soap_steps_along_its_polar_factor():
+    left, right = torch.linalg.qr(torch.randn(2, 4, 4))[0]
+    weight = torch.zeros(4, 4, requires_grad=True)
+    weight.grad = left * torch.tensor([4.0, 3, 2, 1]) @ right
+    optimiser = Soap([{"params": [weight], "lr": 1.0}])
+    for _ in range(200):
+        weight.data.zero_()
+        optimiser.step()
+    assert (weight + left @ right).abs().max() < 0.02
+
+
+def test_a_soft_relu_has_the_gradient_of_softplus():
+    x = (torch.randn(4, 2, 8, 8) * torch.tensor([1.0, 10.0]).view(2, 1, 1)).requires_grad_()
+    y, scale = SoftReLU()(x), 0.3 * x.detach().std((0, 2, 3), keepdim=True, correction=0)
+    assert torch.equal(y, x.relu())
+    ours, theirs = (torch.autograd.grad(z.sum(), x)[0] for z in (y, scale * F.softplus(x / scale)))
+    assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("name", ["resnet10t", "resnet26d", "test_efficientnet"])
+def test_stages_are_the_networks_own_maps_and_leave_it_alone(name):
+    network, x = timm.create_model(name), torch.randn(2, 3, 64, 64)
+    for parameter in network.parameters():
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    network(x)  # moves the running statistics
+    wanted = network.eval().forward_intermediates(x, indices=4, intermediates_only=True)
+    layers = [type(layer) for layer in network.modules()]
+    for count in (2, 4):
+        for ours, theirs in zip(Stages(network)(x, count), wanted[:count], strict=True):
+            assert_close(ours, theirs)
+    assert [type(layer) for layer in network.modules()] == layers
+
+
+@pytest.fixture
+def photos(ddpm, resnet):
+    for path in tiny.class_folders(Path("photos"), each=4).rglob("*.png"):
+        Image.open(path).resize((80, 70)).save(path)
+    flags = f"--data photos --prior {ddpm} --classifier probe:{resnet}@64 --size 16 --tile 64"
+    return f"{flags} --rank 2 --batch 2 --validations 1 --precision fp32 --device cpu"
+
+
+def test_a_lens_trains_in_phases_and_resumes_exactly(ggl, photos, metrics, monkeypatch):
+    flags, sizes = f"{photos} --degrade noise --updates 14", []
+    forward, step = Lens.forward, Loop.step
+
+    def watched(lens, whole, tiles, change, dtype):
+        sizes.extend([(tiles.shape[2], change is not None)] * torch.is_grad_enabled())
+        return forward(lens, whole, tiles, change, dtype)
+
+    def interrupted(loop):
+        if loop.state.update == 7:
+            raise KeyboardInterrupt
+        step(loop)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Lens, "forward", watched)
+        ggl("train-sft", flags, "--out whole")
+        assert sizes == [(32, False)] * 9 + [(64, False)] * 3 + [(64, True)] * 2
+        patch.setattr(Loop, "step", interrupted)
+        with pytest.raises(AssertionError, match="130"):
+            ggl("train-sft", flags, "--out cut")
+    ggl("train-sft --out cut --resume")
+    whole, cut = read_adapter("whole"), read_adapter("cut")
+    for name, tensor in whole.tone.items():
+        assert torch.equal(cut.tone[name], tensor), name
+    assert any(tensor.any() for name, tensor in whole.lora.items() if name.endswith(".up"))
+    assert metrics("whole", "validation_n")[0] % 4 == 0
+    for size in ((75, 133), (9, 20)):
+        assert library.load("whole", "cpu")(Image.new("RGB", size)).size == size
+
+
+@pytest.mark.parametrize("trainer", ["sft", "rl"])
+def test_labels_and_rewards_train_all_but_the_lens(ggl, photos, trainer):
+    ggl("train-sft", photos, "--degrade noise --updates 14 --out first")
+    ggl(f"train-{trainer}", photos, "--init first --updates 2 --out second")
+    before, after = read_adapter("first"), read_adapter("second")
+    changed = {name for name, x in before.tone.items() if not torch.equal(after.tone[name], x)}
+    assert "out" in changed and not any(name.startswith("lens.") for name in changed)
+    assert any(not torch.equal(after.lora[name], x) for name, x in before.lora.items())
