@@ -17,6 +17,7 @@ from ggl.adapter import read_adapter
 from ggl.classifiers.stages import SoftReLU, Stages
 from ggl.lens import Lens
 from ggl.tone import Tone
+from ggl.training.crops import band_error
 from ggl.training.loop import Loop
 from ggl.training.soap import Soap
 
@@ -106,6 +107,11 @@ def test_under_a_steady_gradient_soap_steps_along_its_polar_factor():
     assert (weight + left @ right).abs().max() < 0.02
 
 
+def test_the_band_error_ignores_exposure_and_counts_detail_once():
+    chequer = (torch.arange(32) + torch.arange(32)[:, None]).remainder(2).expand(1, 3, -1, -1)
+    assert float(band_error(0.2 * chequer + 0.3)) == pytest.approx(0.1, abs=1e-6)
+
+
 def test_a_soft_relu_has_the_gradient_of_softplus():
     x = (torch.randn(4, 2, 8, 8) * torch.tensor([1.0, 10.0]).view(2, 1, 1)).requires_grad_()
     y, scale = SoftReLU()(x), 0.3 * x.detach().std((0, 2, 3), keepdim=True, correction=0)
@@ -137,7 +143,7 @@ def photos(ddpm, resnet):
 
 
 def test_a_lens_trains_in_phases_and_resumes_exactly(ggl, photos, metrics, monkeypatch):
-    flags, sizes = f"{photos} --degrade noise --updates 14", []
+    flags, sizes = f"{photos} --degrade noise --updates 20", []
     forward, step = Lens.forward, Loop.step
 
     def watched(lens, whole, tiles, change, dtype):
@@ -152,7 +158,7 @@ def test_a_lens_trains_in_phases_and_resumes_exactly(ggl, photos, metrics, monke
     with monkeypatch.context() as patch:
         patch.setattr(Lens, "forward", watched)
         ggl("train-sft", flags, "--out whole")
-        assert sizes == [(32, False)] * 9 + [(64, False)] * 3 + [(64, True)] * 2
+        assert sizes == [(32, False)] * 12 + [(64, False)] * 6 + [(64, True)] * 2
         patch.setattr(Loop, "step", interrupted)
         with pytest.raises(AssertionError, match="130"):
             ggl("train-sft", flags, "--out cut")
@@ -168,7 +174,7 @@ def test_a_lens_trains_in_phases_and_resumes_exactly(ggl, photos, metrics, monke
 
 @pytest.mark.parametrize("trainer", ["sft", "rl"])
 def test_labels_and_rewards_train_all_but_the_lens(ggl, photos, trainer):
-    ggl("train-sft", photos, "--degrade noise --updates 14 --out first")
+    ggl("train-sft", photos, "--degrade noise --updates 20 --out first")
     ggl(f"train-{trainer}", photos, "--init first --updates 2 --out second")
     before, after = read_adapter("first"), read_adapter("second")
     changed = {name for name, x in before.tone.items() if not torch.equal(after.tone[name], x)}

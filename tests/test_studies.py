@@ -82,6 +82,19 @@ def test_a_corruption_table_is_at_severity_5(ggl, models, shared):
     assert lines["mean of 15"][-1] == "61.16"
 
 
+def test_imagenet_c_and_the_real_cod10k_files_fill_their_tables(ggl, rows, models, shared):
+    ggl(f"reproduce imagenet-c --data {shared}/data/photos-c5 {models} --limit 30")
+    lines, alone = table("study/table.csv"), rows("study/results/classifier")["original"]
+    assert (len(lines), lines["fog"][0]) == (17, "2")
+    assert lines["mean of 15"][:2] == ["30", f"{alone['top1']:.2f}"]
+
+    flags = f"--data {shared}/data/COD10K-v3 {models}-2 --updates 1 --batch 2 --limit 3"
+    ggl("reproduce cod10k", flags)
+    lines = table("study-2/table.csv")
+    assert {lines[name][0] for name in ("resize only", "paper-sft", "paper-rl", "restore")} == {"3"}
+    assert "linear probe" not in lines  # the sample tests on classes that it never trains on
+
+
 def test_a_sweep_trains_each_point_as_the_trainer_would(ggl, refused, small, metrics):
     flags = f"{small} --degrade noise --updates 2 --validations 1"
     ggl("sweep --strengths 0.1 0.3", flags, "--lrs 0.001 0.05 --out sweep")

@@ -73,15 +73,24 @@ def drawn(seed: int, draws: range, count: int) -> list[int]:
     return [_epoch_order(seed, n // count, count)[n % count] for n in draws]
 
 
+def untaught(listing: Listing) -> list[tuple[str, str]]:
+    """Each class that the training split lacks, after the split that has it."""
+    taught = {item.label for item in listing.splits.get("train", ())}
+    return [
+        (split, label)
+        for split, items in (listing.splits.items() if taught else ())
+        for label in sorted({item.label for item in items} - taught)
+    ]
+
+
 def check_trainable(listing: Listing) -> None:
     """A probe can't learn a class that it never sees."""
-    taught = {item.label for item in listing.splits.get("train", ())}
-    for split, items in listing.splits.items() if taught else ():
-        if untaught := sorted({item.label for item in items} - taught):
-            raise UserError(
-                f"class '{untaught[0]}' is in the {split} split but not in train, so a probe "
-                "can't learn it; add training images, rename it, or use a clip: classifier"
-            )
+    if missing := untaught(listing):
+        split, label = missing[0]
+        raise UserError(
+            f"class '{label}' is in the {split} split but not in train, so a probe "
+            "can't learn it; add training images, rename it, or use a clip: classifier"
+        )
 
 
 def for_testing(listing: Listing) -> tuple[str, list[Item]]:

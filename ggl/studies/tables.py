@@ -103,13 +103,24 @@ def _line(name: str, row: Row, theirs: tuple[float, ...] = ()) -> list[str]:
     return [name, str(row["n"]), *scores, " / ".join(f"{score:.2f}" for score in theirs)]
 
 
+def _can_probe(options: TableOptions) -> bool:
+    from ggl.data.discover import discover  # loads torch, which --help must not wait for
+    from ggl.data.splits import untaught
+
+    if not (named := CLASSIFIER_NAME.fullmatch(options.classifier)) or named[1] == "open_clip":
+        return False
+    if missing := untaught(discover(options.data)):
+        say(f"no linear probe: class '{missing[0][1]}' has no training image")
+    return not missing
+
+
 def _camouflage(study: _Study, alone: Row) -> Lines:
     options, theirs = study.options, published.TABLE_1
     lines, others = [_HEADS, _line("classifier alone", alone, theirs["classifier"])], []
     for lora in options.loras:  # first, so that one that doesn't fit stops us before training
         name = f"lora-{digest(adapter_path(lora).read_bytes()):x}"
         others.append(_line(str(lora), study.evaluate(name, lora)[-1]))
-    if (named := CLASSIFIER_NAME.fullmatch(options.classifier)) and named[1] != "open_clip":
+    if _can_probe(options):
         probe = study.evaluate("probe", classifier=f"probe:{options.classifier.partition(':')[2]}")
         lines.append(_line("linear probe", probe[0]))
     for name, trainer, recipe in (

@@ -8,19 +8,30 @@ from torch import Tensor
 
 from ggl.data.dataset import Batch
 from ggl.diffusion.noise import Noise
+from ggl.resizing import resized
 from ggl.settings import SftOptions
 from ggl.tiles import random_crops
 from ggl.training.job import Job
 
 # Shares of a run with a lens. It needs many samples, so it starts on the cheapest kind.
-WHOLE_TILES_FROM, PRIOR_FROM = 0.6, 0.85
+WHOLE_TILES_FROM, PRIOR_FROM = 0.6, 0.9
 _STAGE_WEIGHTS = (4, 4, 8, 8)
+_BANDS, _BAND_WEIGHT = 4, 8
 _CALIBRATION_IMAGES = 8
 
 
 def _distance(a: Tensor, b: Tensor) -> Tensor:
     """1 - cosine, in fewer passes over the maps than torch's takes."""
     return 1 - ((a * b).sum(1) * ((a * a).sum(1) * (b * b).sum(1) + 1e-6).rsqrt()).mean()
+
+
+def band_error(error: Tensor) -> Tensor:
+    """Summed over the finest bands of a pyramid, so that an unknowable exposure costs nothing."""
+    total = error.new_zeros(())
+    for _ in range(_BANDS):
+        coarse = F.avg_pool2d(error, 2, ceil_mode=True)
+        total, error = total + (error - resized(coarse, error.shape[2:])).abs().mean(), coarse
+    return total
 
 
 def crop_losses(job: Job, options: SftOptions) -> Callable[[Batch], dict[str, Tensor]]:
@@ -46,6 +57,8 @@ def crop_losses(job: Job, options: SftOptions) -> Callable[[Batch], dict[str, Te
             noise, prompts = Noise(options.seed, part.ids), job.oracle(part.labels)
             edited = editor.patch(part.images, crops, noise, prompts, options.last_steps)
         loss = options.pixel_weight * F.l1_loss(edited, clean)
+        if lens:  # a classifier's gradient is all fine texture, and is slow to teach shapes
+            loss = loss + options.pixel_weight * _BAND_WEIGHT * band_error(edited - clean)
         if options.feature_weight:
             # The last stage means little on a small crop, and only a lens gets enough samples to
             # average out the noise of the late stages' gradients.
