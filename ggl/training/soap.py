@@ -55,7 +55,8 @@ class Soap(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for weight in group["params"]:
-                if weight.grad is not None:
+                # Several processes give an unused weight zeros, where one gives it no gradient.
+                if weight.grad is not None and (self.state.get(weight) or weight.grad.any()):
                     gradient = weight.grad.flatten(2) if weight.dim() > 3 else weight.grad
                     direction = self._direction(gradient, self.state[weight]).reshape_as(weight)
                     weight.mul_(1 - group["lr"] * group["weight_decay"])
