@@ -1,0 +1,15 @@
+"""Copy glasses with their lens deaf to the prior, to measure what the prior adds.
+
+python benchmarks/lens_alone.py photos alone.safetensors
+"""
+
+import sys
+from pathlib import Path
+
+from ggl.adapter import read_adapter
+
+if __name__ == "__main__":
+    adapter = read_adapter(sys.argv[1])
+    for name in ("lens.advice.weight", "lens.advice.bias"):
+        adapter.tone[name].zero_()
+    adapter.save(Path(sys.argv[2]))
