@@ -18,6 +18,7 @@ CLIP = "clip:openai/clip-vit-base-patch16"
 SAMPLE_CLASSIFIER = "probe:facebook/dinov2-small@112"
 SAMPLE = ASSETS / "sample.npz"
 DIFFICULTY = 0.5
+LENS_PREFIX = "tone.lens."  # of its parameters' names
 TEMPLATE = "An image of {name}"
 ORACLE_TEMPLATE = "A clear photo of {name}"
 
@@ -254,7 +255,7 @@ class SftOptions(TrainOptions):
         return weighed and bool(self.degrade) and "camouflage" not in self.degrade
 
     def rate_for(self, parameter: str) -> float:
-        return self.lr * (0.5 if parameter.startswith("tone.lens.") else 1)
+        return self.lr * (0.5 if parameter.startswith(LENS_PREFIX) else 1)
 
     def usual_length(self, on_sample: bool) -> dict[str, Any]:
         return (

@@ -37,9 +37,10 @@ def band_error(error: Tensor) -> Tensor:
 def crop_losses(job: Job, options: SftOptions) -> Callable[[Batch], dict[str, Tensor]]:
     editor, classifier, lens = job.editor, job.classifier, job.learning_lens
     tile = editor.edit.tile
-    with torch.no_grad():  # the same images in every process, and on resuming; see SoftReLU
+    if options.feature_weight:  # the same images in every process, and on resuming; see SoftReLU
         first = job.train(list(range(min(_CALIBRATION_IMAGES, job.image_count))))
-        classifier.maps(random_crops(first.images, tile, first.ids), len(_STAGE_WEIGHTS))
+        with torch.no_grad():
+            classifier.maps(random_crops(first.images, tile, first.ids), len(_STAGE_WEIGHTS))
 
     def losses(part: Batch) -> dict[str, Tensor]:
         assert part.clean is not None

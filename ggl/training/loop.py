@@ -10,6 +10,7 @@ from ggl import distributed, hardware, runs
 from ggl.console import progress, say
 from ggl.data.dataset import ahead
 from ggl.errors import UserError
+from ggl.settings import LENS_PREFIX
 from ggl.training.checkpoint import Snapshot, State, restore
 from ggl.training.log import Log
 from ggl.training.soap import Soap
@@ -33,7 +34,7 @@ class Loop:
         decay = self.options.weight_decay
         self.optimiser = (
             Soap(groups, decay)
-            if any(name.startswith("tone.lens.") for name in trained)
+            if any(name.startswith(LENS_PREFIX) for name in trained)
             else torch.optim.AdamW(groups, weight_decay=decay, foreach=True)
         )
         self.state: State = restore(task, self.optimiser)
