@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -14,15 +15,24 @@ import ggl as library
 from ggl.runs import FORMAT
 
 
-@pytest.mark.parametrize("run", ["sft", "rl"])
-@pytest.mark.parametrize("version", range(1, FORMAT))
+# The run with a lens started with all but six channels at zero, so that its files compress.
+RUNS = [(1, "sft"), (1, "rl"), (2, "sft"), (2, "rl")]
+RUNS += [(3, "lens"), (3, "fine"), (3, "rl"), (3, "paper")]
+
+
+@pytest.mark.parametrize(("version", "run"), RUNS)
 def test_an_earlier_run_edits_and_resumes_as_it_did(ggl, version, run, metrics):
     fixtures = Path(__file__).parent / "fixtures"
     for model in ("prior", "vit"):
         shutil.copytree(fixtures / "format-1" / model, model)
     shutil.copytree(fixtures / f"format-{version}", ".", dirs_exist_ok=True)
+    for packed in Path().glob("*.tar.xz"):
+        with tarfile.open(packed) as archive:
+            archive.extractall(filter="data")
     tiny.class_folders(Path("data/train"), each=10)
-    options = json.loads(Path(run, "config.json").read_text())["options"]  # real ones are absolute
+    config = json.loads(Path(run, "config.json").read_text())
+    options, updates = config["options"], config["options"]["updates"] + 2
+    # A real run's paths are absolute.
     options |= {"prior": str(Path.cwd() / "prior"), "classifier": f"probe:{Path.cwd() / 'vit'}"}
     tiny.edit_json(Path(run, "config.json"), options=options)
     expected = load_file("expected.safetensors")
@@ -31,8 +41,8 @@ def test_an_earlier_run_edits_and_resumes_as_it_did(ggl, version, run, metrics):
         return library.load(path, "cpu", torch.float32)(expected["images"])
 
     assert_close(edited(run), expected[run])
-    ggl(f"train-{run} --out {run} --resume --updates 4 --device cpu")
+    ggl(f"train-{config['trainer']} --out {run} --resume --updates {updates} --device cpu")
     change = edited(f"{run}/last.safetensors") - expected[run]
     assert_close(change, expected[f"{run} resumed"] - expected[run], 0.05)
     assert json.loads(Path(run, "config.json").read_text())["format"] == FORMAT
-    assert len(metrics(run, "images_per_second")) == 4
+    assert len(metrics(run, "images_per_second")) == updates
