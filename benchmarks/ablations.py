@@ -8,8 +8,8 @@ import tempfile
 
 import torch
 
+from ggl.config import SAMPLE_CLASSIFIER, SftOptions
 from ggl.diffusion.schedule import CLEAN
-from ggl.settings import SAMPLE_CLASSIFIER, SftOptions
 from ggl.training.backprop import backprop
 from ggl.training.launch import open_job, read_options
 from ggl.training.loop import Loop

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ggl.console import say
-from ggl.tone import Tone
+from ggl.editors.gains import Tone
+from ggl.runtime.console import say
 
 
 class Residual(nn.Sequential):

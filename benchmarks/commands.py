@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ggl.settings import SAMPLE
+from ggl.config import SAMPLE
 
 ROOT = Path(__file__).resolve().parents[1]
 LOAD = "import ggl, PIL.Image as I; ggl.load('cifar10-c')(I.open('small/0.png'))"

@@ -16,23 +16,23 @@ from cnn import train_cnn
 from dda import dda
 from torchvision.transforms.v2.functional import gaussian_blur
 
-from ggl.adapter import read_adapter
 from ggl.classifiers.probe import fit_head
-from ggl.console import say
+from ggl.config import EvaluateOptions, SftOptions
 from ggl.data.dataset import Loader
 from ggl.data.degrade import degrade_each
 from ggl.diffusion.noise import Noise
-from ggl.digest import digest
 from ggl.evaluation.plan import make_plan
 from ggl.evaluation.report import report
 from ggl.evaluation.scoring import Scorer
-from ggl.policy import Policy
-from ggl.prior import load_prior
-from ggl.settings import EvaluateOptions, SftOptions
+from ggl.glasses.file import read_glasses
+from ggl.glasses.gate import Gate
+from ggl.priors.loading import load_prior
+from ggl.runtime.console import say
+from ggl.runtime.seeds import digest
 from ggl.training.launch import open_job, read_options
 
 BATCH = 30
-SELF_ENSEMBLE = Policy("fuse", 0.5)
+SELF_ENSEMBLE = Gate("fuse", 0.5)
 
 
 def median(batch):
@@ -52,7 +52,7 @@ def best_on_validation(job, candidates, count, policy=None):
 
     original, scores = logits(lambda part: part.images), {}
     for name, edit in candidates.items():
-        combined = (policy or Policy()).combine(original, logits(edit))
+        combined = (policy or Gate()).combine(original, logits(edit))
         scores[name] = 100 * float((combined.argmax(1) == batch.labels).float().mean())
         say(f"validation, n = {count}: {name}: {scores[name]:.1f}%")
     return max(scores, key=scores.get)
@@ -100,14 +100,14 @@ def compare(job, arguments):
     arguments.out.mkdir(parents=True, exist_ok=True)
     scorer = Scorer(loader, classifier, BATCH, options, job.folder / "chunks", 0)
     scorer.run("original", 0, lambda: lambda batch: batch.images)
-    outcomes = {"original": scorer.outcome(0, Policy("never"))}
+    outcomes = {"original": scorer.outcome(0, Gate("never"))}
 
     def add(name, edit, policy=None):
         scorer.run(name, digest(name), lambda: edit)
-        outcomes[name] = scorer.outcome(digest(name), policy or Policy())
+        outcomes[name] = scorer.outcome(digest(name), policy or Gate())
 
     for run in [arguments.glasses, *arguments.runs]:
-        adapter = read_adapter(run)
+        adapter = read_glasses(run)
         editor = adapter.editor(device, classifier.dtype)
         add(
             Path(run).name,

@@ -20,12 +20,12 @@ import torch
 import transformers
 
 import ggl
-from ggl import lora
 from ggl.classifiers.classifier import load_classifier
 from ggl.classifiers.spec import ClassifierSpec
 from ggl.data.listing import Class
 from ggl.diffusion.noise import Noise
-from ggl.editor import Editor
+from ggl.editors.editor import Editor
+from ggl.priors import lora
 from ggl.recipes import Edit
 
 PROMPT = "De-camouflage the animal"

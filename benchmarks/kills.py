@@ -39,13 +39,13 @@ def finish(arguments):
     assert process.exitcode == 0
 
 
-def survives(arguments, root, kills, dice):
+def survives(arguments, root, kills, draws):
     started = time.perf_counter()
     finish([*arguments, "--out", f"{root}/whole"])
     seconds, cut, reached = time.perf_counter() - started, [*arguments, "--out", f"{root}/cut"], []
     for _ in range(kills):
         process = launch(cut)
-        time.sleep(dice.uniform(0, 1.4 * seconds / kills))
+        time.sleep(draws.uniform(0, 1.4 * seconds / kills))
         process.kill()
         process.join()
         assert process.exitcode == -9, "the run ended before the kill"
@@ -60,7 +60,7 @@ def survives(arguments, root, kills, dice):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=20)
-    kills, dice = parser.parse_args().kills, random.Random(0)
+    kills, draws = parser.parse_args().kills, random.Random(0)
     torch.set_num_threads(1)  # a thread pool doesn't survive a fork
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
@@ -69,5 +69,5 @@ if __name__ == "__main__":
             --classifier probe:{tiny.vit(root / "vit")} --degrade all --batch 4 --rank 2
             --device cpu --updates 200 --validations 10 --checkpoint-minutes 0"""
         for command in ("train-sft", "train-rl"):
-            assert survives([command, *flags.split()], root / command, kills // 2, dice)
+            assert survives([command, *flags.split()], root / command, kills // 2, draws)
             print(f"{command}: the adapters are identical, byte for byte")

@@ -14,8 +14,9 @@ from torch import nn
 
 import ggl
 from ggl.data.dataset import Dataset, Loader
-from ggl.data.discover import discover
-from ggl.diffusion.illusions import VIEWS, blurred
+from ggl.data.filters import blurred
+from ggl.data.readers.discover import discover
+from ggl.diffusion.illusions import VIEWS
 from ggl.lab.denoising import BLURS, psnr
 
 PAIRS = [("6", "9"), ("2", "7"), ("3", "8"), ("4", "6"), ("0", "8")]  # chosen before measuring

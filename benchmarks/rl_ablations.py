@@ -11,9 +11,9 @@ from unittest.mock import patch
 
 import torch
 
-from ggl import exploration, runs
-from ggl.settings import RlOptions
-from ggl.training import ppo
+from ggl.config import RlOptions
+from ggl.runtime import runs
+from ggl.training import ppo, subspace
 from ggl.training.launch import read_options, train
 
 COMMON = "--classifier cifar10-c --degrade blur contrast --pixel-weight 0 --updates 24 --resume"
@@ -37,15 +37,15 @@ def only_the_tone(options, parameter):
     return RATE_FOR(options, parameter) * parameter.startswith("tone.")
 
 
-DIRECTIONS, RATE_FOR = exploration.directions, RlOptions.rate_for
+DIRECTIONS, RATE_FOR = subspace.directions, RlOptions.rate_for
 VARIANTS = {
     "default": ("", []),
     "group 2": ("--group 2", []),
     "advantages across the batch": ("", [(ppo, "standardised", against_the_batch)]),
-    "no opposite pairs": ("", [(exploration.Subspace, "moves", unpaired)]),
+    "no opposite pairs": ("", [(subspace.Subspace, "moves", unpaired)]),
     "logit reward": ("--reward logit", []),
     "KL anchor": ("--kl-weight 0.01", []),
-    "random directions": ("", [(exploration, "directions", random_directions)]),
+    "random directions": ("", [(subspace, "directions", random_directions)]),
     "no overflow loss": ("", [(ppo, "OVERFLOW_WEIGHT", 0.0)]),
     "no tone": ("--no-tone", []),
     "frozen LoRA": ("", [(RlOptions, "rate_for", only_the_tone)]),

@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from ggl.data.discover import discover
+from ggl.data.readers.discover import discover
 
 CLASSES = [f"class{index}" for index in range(10)]
 

@@ -14,10 +14,10 @@ from pathlib import Path
 
 import speed_setup
 
-from ggl import hardware
 from ggl.cli import HUGE_PAGES
-from ggl.console import aligned
-from ggl.files import write_json
+from ggl.runtime import devices
+from ggl.runtime.console import aligned
+from ggl.runtime.files import write_json
 
 HERE = Path(__file__).parent
 PROMPT = "De-camouflage the animal"
@@ -98,7 +98,7 @@ def main():
     parser.add_argument("--rl-steps", type=int, help="20")
     parser.add_argument("--repeats", type=int, help="3")
     parser.add_argument("--compile", action="store_true", help="compile our side too")
-    parser.add_argument("--device", default="auto", type=hardware.pick_device)
+    parser.add_argument("--device", default="auto", type=devices.pick_device)
     parser.add_argument("--precision", default="auto", choices=["auto", "fp32", "bf16"])
     parser.add_argument("--formats", type=Path, help="real configs; by default, built-in shapes")
     parser.add_argument("--offline", action="store_true", help="random CIFAR prior; no imageddpo")
@@ -106,7 +106,7 @@ def main():
     flags = parser.parse_args()
     usual = {"size": (512, 256), "rl_steps": (20, 2), "repeats": (3, 1)}
     vars(flags).update({k: getattr(flags, k) or pair[flags.quick] for k, pair in usual.items()})
-    dtype = hardware.pick_dtype(flags.device, flags.precision, training=True)
+    dtype = devices.pick_dtype(flags.device, flags.precision, training=True)
     flags.dtype, rows = str(dtype).removeprefix("torch."), []
     with tempfile.TemporaryDirectory() as scratch:
         flags.work = (flags.work or Path(scratch)).resolve()

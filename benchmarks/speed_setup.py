@@ -14,14 +14,14 @@ import torch
 from safetensors.torch import save_file
 from torch.utils.flop_counter import FlopCounterMode
 
-from ggl import lora
-from ggl.digest import digest
-from ggl.hub import model_folder
+from ggl.config import CIFAR_PRIOR
 from ggl.nets.single_file import SCHEDULER
 from ggl.nets.unet import UNet
 from ggl.nets.vae import VAE
-from ggl.prior import PriorFiles
-from ggl.settings import CIFAR_PRIOR
+from ggl.priors import lora
+from ggl.priors.loading import PriorFiles
+from ggl.runtime.hub import model_folder
+from ggl.runtime.seeds import digest
 
 VAE_SIDES = (("Down", "En"), ("Up", "De"))
 SEEDS = [digest("noise", 0, image) for image in range(2)]  # so that the peers draw our noise

@@ -3,15 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ggl.errors import UserError
+from ggl.runtime.errors import UserError
 
 if TYPE_CHECKING:
     from ggl.api import evaluate, train_rl, train_sft
-    from ggl.glasses import Glasses, load
+    from ggl.glasses.module import Glasses, load
     from ggl.lab.denoising import compare_denoising
     from ggl.lab.sampling import Lab
-    from ggl.prior import load_prior
-    from ggl.small_prior import load_denoiser
+    from ggl.priors.loading import load_prior
+    from ggl.priors.small import load_denoiser
 
 __all__ = [
     "Glasses",
@@ -26,13 +26,13 @@ __all__ = [
     "train_sft",
 ]
 _HOMES = {
-    "Glasses": "glasses",
+    "Glasses": "glasses.module",
     "Lab": "lab.sampling",
     "compare_denoising": "lab.denoising",
     "evaluate": "api",
-    "load": "glasses",
-    "load_denoiser": "small_prior",
-    "load_prior": "prior",
+    "load": "glasses.module",
+    "load_denoiser": "priors.small",
+    "load_prior": "priors.loading",
     "train_rl": "api",
     "train_sft": "api",
 }

@@ -9,12 +9,12 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 from torch import nn
 from torch.utils.data import Dataset
 
-from ggl import runs
+from ggl.config import DeviceOptions, EvaluateOptions, RlOptions, SftOptions
 from ggl.data.listing import Listing
-from ggl.data.own import own_listing
-from ggl.errors import UserError
+from ggl.data.readers.own import own_listing
 from ggl.evaluation import table
-from ggl.settings import DeviceOptions, EvaluateOptions, RlOptions, SftOptions
+from ggl.runtime import runs
+from ggl.runtime.errors import UserError
 from ggl.training import launch
 
 Data = str | Path | Dataset | None

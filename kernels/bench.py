@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ggl import hardware
-from ggl.files import write_json
+from ggl.runtime import devices
+from ggl.runtime.files import write_json
 
 
 def read_flags(description: str) -> argparse.Namespace:
@@ -32,7 +32,7 @@ def compiled(function: Callable[..., Any], device: str) -> Callable[..., Any]:
     torch.compiler.reset()
     if device == "cpu":
         return torch.compile(function, fullgraph=True, backend="aot_eager")
-    return hardware.compiled(function)
+    return devices.compiled(function)
 
 
 def save(flags: argparse.Namespace, rows: list[dict[str, Any]]) -> None:

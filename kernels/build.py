@@ -4,15 +4,13 @@ from unittest.mock import patch
 
 import torch
 import triton
-from cases import Norm, Step
+from cases import Norm
 from parity import results
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction, mangle_type
 
 CASES = [
     Norm((1, 320, 8, 8), torch.bfloat16),
-    Step((2, 4, 8, 8), torch.bfloat16),
-    Step((2, 3, 8, 8), guidance=None, clip=1.0, replays=True),
 ]
 
 

@@ -7,9 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ggl.diffusion.schedule import Schedule
-from ggl.nets.single_file import SCHEDULER
-from ggl.ops import group_norm, guided_step
+from ggl.ops import group_norm
 
 
 class Problem(NamedTuple):
@@ -56,41 +54,3 @@ class Norm(Case):
         function = group_norm.fused if fused else group_norm.plain
         weights = {} if self.frozen else dict(norm.named_parameters())
         return Problem(lambda: {"y": function(x, norm)}, {"x": x, **weights})
-
-
-@dataclass(frozen=True)
-class Step(Case):
-    """The dtype and the layout are the predictions'. The sampler's state is always fp32."""
-
-    t: int | tuple[int, ...] = 381
-    t_next: int | tuple[int, ...] = 361
-    eta: float = 1.0
-    min_std: float = 0.0
-    guidance: float | None = 7.0
-    clip: float | None = None
-    replays: bool = False
-
-    def problem(self, fused: bool, device: str, exact: bool = False) -> Problem:
-        clipping = {"clip_sample_range": self.clip}  # on DDPM's schedule, which ends with no noise
-        schedule = Schedule(clipping if self.clip else SCHEDULER).to(device)
-        times = (torch.tensor(t, device=device) for t in (self.t, self.t_next))
-        scale = 1.0 if self.guidance is None else self.guidance
-        move = guided_step.Move(schedule, *times, self.eta, self.min_std, scale)
-        x, eps, difference, noise = randn((4, *self.shape), 0).to(device)
-        predictions = {"eps": eps}
-        if self.guidance is not None:
-            predictions["without"] = eps + 0.1 * difference
-        dtype = torch.float32 if exact else self.dtype
-        leaves = {"x": x.clone().requires_grad_()} | {
-            name: tensor.to(self.dtype).to(dtype, memory_format=self.layout).requires_grad_()
-            for name, tensor in predictions.items()
-        }
-        landing = {"x_next": x + 0.1 * noise} if self.replays else {"noise": noise}
-        function = guided_step.fused if fused else guided_step.plain
-        has_density = bool(self.eta or self.min_std)
-
-        def run() -> dict[str, Tensor]:
-            x_next, log_prob = function(move, **leaves, **landing)
-            return {"x_next": x_next} | ({"log_prob": log_prob} if has_density else {})
-
-        return Problem(run, leaves)

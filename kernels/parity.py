@@ -9,15 +9,13 @@ from unittest.mock import patch
 
 import torch
 from bench import compiled, read_flags, save
-from cases import Case, Norm, Problem, Step, randn
+from cases import Case, Norm, Problem, randn
 from torch import Tensor, bfloat16, contiguous_format, float16, float32
-
-from ggl.diffusion.schedule import CLEAN, FINAL
 
 # Of the largest error over the largest value. The half types' are a little over one rounding.
 TOLERANCES = {float32: 1e-4, float16: 1e-3, bfloat16: 1e-2}
 
-COMPILED = [Norm((2, 20, 3, 5), groups=2), Step((2, 3, 5, 7), clip=1.0)]
+COMPILED = [Norm((2, 20, 3, 5), groups=2)]
 AWKWARD = [
     Norm((2, 70, 9, 15), groups=7),  # 10 channels a group; ragged tiles in both directions
     Norm((1, 90, 7, 11), bfloat16, groups=3),
@@ -27,13 +25,6 @@ AWKWARD = [
     Norm((1, 8, 17, 19), groups=2, mean=300.0),  # a sum of squares is 1% out here
     Norm((1, 8, 9, 9), float16, groups=2, spread=1000.0),  # and overflows here
     Norm((1, 8, 9, 9), groups=2, spread=1e-3),  # eps matters
-    Step((2, 3, 19, 21)),
-    Step((2, 3, 19, 21), clip=1.0, replays=True),
-    Step((3, 4, 5, 7), bfloat16, t=(901, 401, 1), t_next=(881, 201, FINAL), eta=0.5),
-    Step((2, 3, 5, 7), float16, contiguous_format, guidance=None, clip=0.5),
-    Step((2, 3, 5, 7), t=60, t_next=CLEAN, eta=0.0, min_std=0.1, clip=1.0, replays=True),
-    Step((2, 3, 5, 7), eta=0.0, guidance=0.0),
-    Step((1, 1, 1, 1), guidance=1.0),
 ]
 # With so few programs, a small image takes the paths of a large one: spans of several tiles,
 # and merges of several rounds.
@@ -45,8 +36,6 @@ FULL_SIZE = [
     Norm((2, 320, 64, 64), bfloat16),
     Norm((2, 960, 64, 64), bfloat16),
     Norm((2, 2560, 8, 8), bfloat16),
-    Step((16, 4, 64, 64), bfloat16, replays=True),
-    Step((64, 3, 32, 32), guidance=None, clip=1.0),
 ]
 
 
@@ -54,8 +43,8 @@ def results(problem: Problem) -> dict[str, Tensor]:
     """The outputs, and the gradients of a fixed random sum of them."""
     outputs = problem.run()
     tracked = [output for output in outputs.values() if output.requires_grad]
-    # Every dtype holds these weights exactly. A log-probability is a mean, so it gets more.
-    weights = [randn(y.shape, 3).mul(16).round().to(y) * (y.ndim == 1 or 2**-8) for y in tracked]
+    # Every dtype holds these weights exactly.
+    weights = [randn(y.shape, 3).mul(16).round().to(y) / 256 for y in tracked]
     leaves = list(problem.leaves.values())
     gradients = torch.autograd.grad(tracked, leaves, weights, materialize_grads=True)
     return outputs | {f"d/d {name}": g for name, g in zip(problem.leaves, gradients, strict=True)}

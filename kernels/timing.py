@@ -9,19 +9,17 @@ from typing import Any
 
 import torch
 from bench import compiled, read_flags, save
-from cases import Case, Norm, Problem, Step
+from cases import Case, Norm, Problem
 from torch import bfloat16
 
 CASES = [
     Norm((1, 128, 512, 512), bfloat16, frozen=True),  # the decoder's largest
     Norm((2, 320, 64, 64), bfloat16, frozen=True),  # the UNet's
-    Step((8, 4, 64, 64), replays=True),
     Norm((2, 960, 64, 64), bfloat16, frozen=True),
     Norm((2, 1280, 16, 16), bfloat16, frozen=True),
     Norm((64, 128, 32, 32), bfloat16, frozen=True),  # the CIFAR prior's
-    Step((64, 3, 32, 32), guidance=None, clip=1.0),
 ]
-REHEARSAL = [Norm((1, 4, 3, 3), groups=2, frozen=True), Step((1, 3, 4, 4), replays=True)]
+REHEARSAL = [Norm((1, 4, 3, 3), groups=2, frozen=True)]
 PERCENTILES = (10, 50, 90)
 CALLS = 100
 

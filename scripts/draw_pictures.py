@@ -12,7 +12,7 @@ from skimage import data
 import ggl
 from ggl.data.dataset import image_tensor
 from ggl.data.degrade import degrade_each
-from ggl.pictures import save_sheet
+from ggl.data.pictures import save_sheet
 
 PHOTOS = [
     (data.chelsea, "gaussian_noise"),

@@ -12,16 +12,16 @@ import numpy as np
 import torch
 from tqdm import trange
 
-from ggl import hardware
-from ggl.adapter import choose_classifier
 from ggl.classifiers.classifier import load_classifier
 from ggl.classifiers.probe import fit_probe
+from ggl.config import SAMPLE, SAMPLE_CLASSIFIER
 from ggl.data.dataset import Dataset, Loader
-from ggl.data.discover import discover
+from ggl.data.readers.discover import discover
 from ggl.diffusion.noise import Noise
 from ggl.diffusion.sampler import sample
-from ggl.prior import load_prior
-from ggl.settings import SAMPLE, SAMPLE_CLASSIFIER
+from ggl.glasses.file import choose_classifier
+from ggl.priors.loading import load_prior
+from ggl.runtime import devices
 
 DRAWN, KEPT, STEPS, BATCH = 2200, 2000, 20, 50
 
@@ -40,9 +40,9 @@ def draw() -> torch.Tensor:
 
 @torch.no_grad()
 def label(images: torch.Tensor, labelled: Path) -> tuple[torch.Tensor, torch.Tensor, list[str]]:
-    device, listing = hardware.pick_device(), discover(labelled)
+    device, listing = devices.pick_device(), discover(labelled)
     spec, positions = choose_classifier(SAMPLE_CLASSIFIER, listing.classes, None)
-    classifier = load_classifier(spec, device, hardware.pick_dtype(device))
+    classifier = load_classifier(spec, device, devices.pick_dtype(device))
     fit_probe(
         classifier, spec, Loader(Dataset.checked(listing.splits["train"]), 32, positions, device)
     )
@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("labelled", type=Path)
     parser.add_argument("--drawn", type=Path, default=Path("runs/drawn.npy"), help="a cache")
     arguments = parser.parse_args()
-    hardware.keep_freed_memory()
+    devices.keep_freed_memory()
     if not arguments.drawn.exists():
         arguments.drawn.parent.mkdir(parents=True, exist_ok=True)
         np.save(arguments.drawn, draw().numpy())

@@ -8,8 +8,8 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from ggl.adapter import read_adapter
-from ggl.hub import ASSETS, PRIOR_FILE
+from ggl.glasses.file import read_glasses
+from ggl.runtime.hub import ASSETS, PRIOR_FILE
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -20,7 +20,7 @@ if __name__ == "__main__":
         path = ASSETS / "priors" / f"{arguments.name}.safetensors"
         shutil.copy(Path(arguments.run, PRIOR_FILE), path)
     else:
-        adapter, path = read_adapter(arguments.run), ASSETS / f"{arguments.name}.safetensors"
+        adapter, path = read_glasses(arguments.run), ASSETS / f"{arguments.name}.safetensors"
         lora = {name: tensor.half() for name, tensor in adapter.lora.items()}
         tone = {name: x.half() if "lens." in name else x for name, x in adapter.tone.items()}
         training = adapter.training | {"data": None, "class_names": None}

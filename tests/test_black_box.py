@@ -10,14 +10,14 @@ from test_training import first_gradient
 from tiny import assert_close
 
 import ggl as library
-from ggl import black_box
-from ggl.adapter import read_adapter
+from ggl.classifiers import functions
 from ggl.data.listing import Class
 from ggl.diffusion.noise import Noise
-from ggl.editor import Editor
-from ggl.exploration import Subspace
-from ggl.tone import Tone, details
+from ggl.editors.editor import Editor
+from ggl.editors.gains import Tone, details
+from ggl.glasses.file import read_glasses
 from ggl.training import ppo
+from ggl.training.subspace import Subspace
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 BOX = """
@@ -93,7 +93,7 @@ def test_a_label_only_classifier_trains_and_evaluates(ggl, refused, box, rows):
 
 def test_probabilities_and_labels_become_logits():
     def logits(answer, ids=("cat", "dog")):
-        return black_box.as_logits("f", np.array(answer), 2, [Class(i, None) for i in ids])
+        return functions.as_logits("f", np.array(answer), 2, [Class(i, None) for i in ids])
 
     assert_close(logits([[0.2, 0.8], [0.5, 0.5]]).exp(), torch.tensor([[0.2, 0.8], [0.5, 0.5]]))
     assert logits([[2.0, -1], [0, 3]]).tolist() == [[2, -1], [0, 3]]
@@ -118,7 +118,7 @@ def test_the_scikit_learn_example_reads_digits():
     images = torch.nn.functional.pad(torch.nn.functional.interpolate(images, 20), [4] * 4)
     for name in ("probabilities", "label_only"):
         classes = [Class(str(digit), None) for digit in range(10)]
-        classify = black_box.classifier_function(f"{EXAMPLES}/sklearn_digits.py:{name}", classes)
+        classify = functions.classifier_function(f"{EXAMPLES}/sklearn_digits.py:{name}", classes)
         assert (classify(images).argmax(1).numpy() == digits.target[:50]).mean() > 0.9
 
 
@@ -199,7 +199,7 @@ def test_init_continues_from_other_glasses(ggl, small, colours, order):
     ggl(f"train-{order[1]} --data {colours} --init first --updates 1 --lr 1e-9 --out second")
     images = torch.rand(2, 3, 16, 16)
     assert_close(*(library.load(run, "cpu", torch.float32)(images) for run in ("second", "first")))
-    assert read_adapter("second").classifier.same_as(read_adapter("first").classifier)
+    assert read_glasses("second").classifier.same_as(read_glasses("first").classifier)
     Path("first").rename("gone")
     ggl("train-" + order[1], "--out second --resume --updates 2")
     assert json.loads(Path("second/config.json").read_text())["options"]["updates"] == 2

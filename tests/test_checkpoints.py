@@ -13,13 +13,14 @@ from safetensors.torch import load_file, save_file
 from tiny import assert_close
 
 import ggl as library
-from ggl import UserError, lora
-from ggl.adapter import read_adapter
+from ggl import UserError
+from ggl.glasses.file import read_glasses
 from ggl.nets import single_file
 from ggl.nets.config import UNetConfig, VAEConfig
 from ggl.nets.unet import UNet
 from ggl.nets.vae import VAE
-from ggl.prior import PriorFiles
+from ggl.priors import lora
+from ggl.priors.loading import PriorFiles
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 X, CONTEXT = torch.randn(1, 4, 8, 8), torch.randn(1, 5, 32)
@@ -163,7 +164,7 @@ def test_the_real_lora_lists(shared, name, layers, steps):
         k: v.contiguous().clone() for k, v in listed(shared, name).items() if "lora_te" not in k
     }
     save_file(tensors, "lora.safetensors")
-    adapter = read_adapter("lora.safetensors")
+    adapter = read_glasses("lora.safetensors")
     PriorFiles(str(shared / "formats/sd15")).check_lora(adapter.lora)
     assert (len(adapter.lora), adapter.edit.steps) == (3 * layers, steps)
 

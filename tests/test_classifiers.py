@@ -14,7 +14,7 @@ from ggl.classifiers.classifier import load_classifier
 from ggl.classifiers.probe import fit_head
 from ggl.classifiers.spec import ClassifierSpec
 from ggl.data.listing import Class
-from ggl.rewards import Reward, class_score
+from ggl.training.rewards import Reward, class_score
 
 CLASSES = [Class(name, name) for name in COLOURS]
 IMAGENET = [Class("n04008634", "missile"), Class("n03773504", "missile"), Class("x", "goldfish")]

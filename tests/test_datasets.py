@@ -9,10 +9,10 @@ import pytest
 import tiny
 
 from ggl import UserError
-from ggl.data.discover import discover
 from ggl.data.images import decode
 from ggl.data.listing import Class
 from ggl.data.names import match_classes, prompts_for
+from ggl.data.readers.discover import discover
 from ggl.data.splits import for_training, subset
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from ggl.config import Kind
 from ggl.data import degrade as module
-from ggl.data.degrade import FAMILIES, Dice, degrade, degrade_each
-from ggl.settings import Kind
+from ggl.data.degrade import FAMILIES, Draws, degrade, degrade_each
 
 
 def seeded(seed=0):
@@ -41,7 +41,7 @@ def test_each_family_is_seeded_varied_and_keeps_the_scene(family, size):
 def test_strength_scales_with_the_image(degradation):
     large = scenes(8, 448)  # below 224 px, the ranges change too
     errors = [
-        (degradation(x, Dice(x, seeded())) - x).abs().mean()
+        (degradation(x, Draws(x, seeded())) - x).abs().mean()
         for x in (large, F.avg_pool2d(large, 2))
     ]
     assert float(errors[0] / errors[1]) == pytest.approx(1, rel=0.2)
@@ -50,7 +50,7 @@ def test_strength_scales_with_the_image(degradation):
 def test_blur_keeps_brightness_and_position():
     dot = torch.zeros(8, 3, 33, 33)
     dot[..., 16, 16] = 1
-    blurred = module.lens_blur(dot, Dice(dot, seeded()))
+    blurred = module.lens_blur(dot, Draws(dot, seeded()))
     assert torch.allclose(blurred.sum((2, 3)), torch.ones(8, 3), atol=1e-4)
     assert torch.allclose(blurred, blurred.flip(2, 3), atol=1e-5)
 

@@ -16,7 +16,8 @@ from tiny import assert_close
 SCRIPT = """
 import json, sys
 from contextlib import nullcontext
-from ggl import cli, distributed
+from ggl import cli
+from ggl.runtime import distributed
 
 with distributed.joined():
     distributed.joined = nullcontext

@@ -5,12 +5,12 @@ import torch
 from tiny import assert_close
 
 import ggl
-from ggl import lora
 from ggl.diffusion.noise import Noise
-from ggl.editor import Editor
-from ggl.policy import Policy, choose_policy
+from ggl.editors.editor import Editor
+from ggl.editors.gains import Tone
+from ggl.glasses.gate import Gate, choose_gate
+from ggl.priors import lora
 from ggl.recipes import default_edit
-from ggl.tone import Tone
 
 
 def editor_for(folder, recipe, **changes):
@@ -112,7 +112,7 @@ def test_the_tone_starts_as_the_identity_and_learns_to_undo_low_contrast():
 )
 def test_the_policy_that_is_right_most_often_is_chosen(original, edited, kind):
     before, after = (torch.tensor([[m, 0.0] for m in margins]) for margins in (original, edited))
-    policy = choose_policy(before, after, torch.zeros(2))
+    policy = choose_gate(before, after, torch.zeros(2))
     assert policy.kind == kind
     assert policy.combine(before, after).argmax(1).tolist() == [0, 0]
 
@@ -120,5 +120,5 @@ def test_the_policy_that_is_right_most_often_is_chosen(original, edited, kind):
 def test_fusing_is_a_product_of_probabilities():
     before, after = torch.randn(4, 5), torch.randn(4, 5)
     product = before.softmax(1) ** 0.2 * after.softmax(1) ** 0.8
-    fused = Policy("fuse", 0.8).combine(before, after).softmax(1)
+    fused = Gate("fuse", 0.8).combine(before, after).softmax(1)
     assert_close(fused, product / product.sum(1, keepdim=True))

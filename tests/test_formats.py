@@ -12,8 +12,7 @@ from safetensors.torch import load_file
 from tiny import assert_close
 
 import ggl as library
-from ggl.runs import FORMAT
-
+from ggl.runtime.runs import FORMAT
 
 # The run with a lens started with all but six channels at zero, so that its files compress.
 RUNS = [(1, "sft"), (1, "rl"), (2, "sft"), (2, "rl")]

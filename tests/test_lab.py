@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 from tiny import assert_close
 
 import ggl as library
-from ggl.diffusion.illusions import UPRIGHT, VIEWS, anagram_of, blurred, hybrid_of
+from ggl.data.filters import blurred
+from ggl.diffusion.illusions import UPRIGHT, VIEWS, anagram_of, hybrid_of
 from ggl.diffusion.noise import Noise
 from ggl.lab.bias import wilson_interval
 from ggl.lab.denoising import psnr

@@ -13,12 +13,12 @@ from test_editor import edit, editor_for, gradient, with_lora
 from tiny import assert_close
 
 import ggl as library
-from ggl.adapter import read_adapter
 from ggl.classifiers.stages import SoftReLU, Stages
-from ggl.lens import Lens
-from ggl.tone import Tone
-from ggl.training.crops import band_error
+from ggl.editors.gains import Tone
+from ggl.glasses.file import read_glasses
+from ggl.nets.restorer import Lens
 from ggl.training.loop import Loop
+from ggl.training.losses import band_error
 from ggl.training.soap import Soap
 
 
@@ -163,7 +163,7 @@ def test_a_lens_trains_in_phases_and_resumes_exactly(ggl, photos, metrics, monke
         with pytest.raises(AssertionError, match="130"):
             ggl("train-sft", flags, "--out cut")
     ggl("train-sft --out cut --resume")
-    whole, cut = read_adapter("whole"), read_adapter("cut")
+    whole, cut = read_glasses("whole"), read_glasses("cut")
     for name, tensor in whole.tone.items():
         assert torch.equal(cut.tone[name], tensor), name
     assert any(tensor.any() for name, tensor in whole.lora.items() if name.endswith(".up"))
@@ -176,7 +176,7 @@ def test_a_lens_trains_in_phases_and_resumes_exactly(ggl, photos, metrics, monke
 def test_labels_and_rewards_train_all_but_the_lens(ggl, photos, trainer):
     ggl("train-sft", photos, "--degrade noise --updates 20 --out first")
     ggl(f"train-{trainer}", photos, "--init first --updates 2 --out second")
-    before, after = read_adapter("first"), read_adapter("second")
+    before, after = read_glasses("first"), read_glasses("second")
     changed = {name for name, x in before.tone.items() if not torch.equal(after.tone[name], x)}
     assert "out" in changed and not any(name.startswith("lens.") for name in changed)
     assert any(not torch.equal(after.lora[name], x) for name, x in before.lora.items())

@@ -8,11 +8,11 @@ from tiny import assert_close
 from transformers import CLIPTextModel, CLIPTokenizer
 
 import ggl
-from ggl import lora
+from ggl.config import CIFAR_PRIOR
 from ggl.diffusion.noise import Noise
-from ggl.editor import Editor
+from ggl.editors.editor import Editor
+from ggl.priors import lora
 from ggl.recipes import Edit
-from ggl.settings import CIFAR_PRIOR
 
 
 def ours(name):

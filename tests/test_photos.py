@@ -14,14 +14,14 @@ from test_editor import edit, editor_for, with_lora
 from tiny import assert_close
 
 import ggl as library
-from ggl.adapter import read_adapter
+from ggl.config import SftOptions
 from ggl.data.degrade import degrade, degrade_each
-from ggl.data.discover import discover
-from ggl.data.tasks import posed, without_background
-from ggl.diffusion.noise import generator
-from ggl.settings import SftOptions
-from ggl.tiles import by_tiles, random_crops
-from ggl.tone import Tone
+from ggl.data.readers.discover import discover
+from ggl.data.tasks import apply_tasks, without_background
+from ggl.editors.gains import Tone
+from ggl.editors.tiled import by_tiles, random_crops
+from ggl.glasses.file import read_glasses
+from ggl.runtime.seeds import generator
 from ggl.training.launch import open_job, read_options
 
 
@@ -77,7 +77,7 @@ def test_large_images_train_in_tiles_and_keep_their_size(ggl, ddpm, resnet, metr
     flags = f"--data photos --prior {ddpm} --classifier probe:{resnet}@160 --degrade noise"
     flags += " --no-lens" * (trainer == "sft")
     ggl(f"train-{trainer}", flags, "--size 16 --tile 32 --rank 2 --batch 2 --updates 2 --out run")
-    adapter = read_adapter("run")
+    adapter = read_glasses("run")
     assert (adapter.edit.size, adapter.edit.tile) == (16, 32)
     assert adapter.tone["fine.out"].any()
     assert not metrics("run", "cross_entropy")  # a crop has no label
@@ -108,8 +108,8 @@ def test_camouflage_mixes_the_object_with_a_background_that_ignores_it():
     images = torch.rand(8, 3, 32, 32) / 5 + 0.4
     shuffled = images.flip(3)  # the same mean colour
     for difficulty in (0.0, 0.3, 1.0):
-        one, masks = posed(images, ["camouflage"], difficulty, generator("test"))
-        other, _ = posed(shuffled, ["camouflage"], difficulty, generator("test"))
+        one, masks = apply_tasks(images, ["camouflage"], difficulty, generator("test"))
+        other, _ = apply_tasks(shuffled, ["camouflage"], difficulty, generator("test"))
         wanted = (1 - difficulty) * masks * (images - shuffled)
         assert (one - other - wanted).abs().max() < 1e-5
     assert 0.4 < masks.mean() < 0.8
@@ -119,7 +119,7 @@ def test_camouflage_mixes_the_object_with_a_background_that_ignores_it():
 def test_partial_erases_the_share_asked_for_and_all_leaves_the_tasks_out():
     images = torch.rand(32, 3, 32, 32)
     for difficulty in (0.0, 0.3, 0.7):
-        erased = posed(images, ["partial"], difficulty, generator("test"))[0] != images
+        erased = apply_tasks(images, ["partial"], difficulty, generator("test"))[0] != images
         assert erased.float().mean() == pytest.approx(difficulty, abs=0.03)
     easy, hard = (degrade_each(images[:4], ["all"], 0, range(4), d) for d in (0.1, 0.9))
     assert torch.equal(easy, hard)

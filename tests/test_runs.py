@@ -13,11 +13,11 @@ import tiny
 import torch
 from conftest import words
 
-from ggl import files, runs
-from ggl.adapter import read_adapter
 from ggl.classifiers import backbones
 from ggl.cli import main
-from ggl.prior import PriorFiles
+from ggl.glasses.file import read_glasses
+from ggl.priors.loading import PriorFiles
+from ggl.runtime import files, runs
 from ggl.training.loop import Loop
 
 FLAGS = "--degrade all --augment --updates 4 --validations 2"
@@ -63,9 +63,9 @@ def test_a_signal_then_resume_is_exact(
 def test_two_updates_and_two_more_equal_four(ggl, latent):
     ggl("train-sft", latent, "--steps 5 --updates 4 --validations 2 --out whole")
     ggl("train-sft", latent, "--steps 5 --updates 2 --validations 2 --out halves")
-    half = read_adapter("halves/last.safetensors").lora
+    half = read_glasses("halves/last.safetensors").lora
     ggl("train-sft --out halves --resume --updates 4")
-    whole, resumed = (read_adapter(f"{run}/last.safetensors").lora for run in ("whole", "halves"))
+    whole, resumed = (read_glasses(f"{run}/last.safetensors").lora for run in ("whole", "halves"))
     assert all(torch.equal(whole[name], resumed[name]) for name in whole)
     assert not all(torch.equal(whole[name], half[name]) for name in whole)
 
@@ -88,7 +88,7 @@ def test_exhausted_memory_names_the_flag_and_resumes_with_it(ggl, refused, small
     during_update(monkeypatch, 1, lambda: torch.empty(2**60, dtype=torch.uint8))
     assert "--micro-batch" in refused("train-sft", small, FLAGS, "--out run")
     ggl("train-sft --out run --resume --micro-batch 1")
-    assert read_adapter("run/last.safetensors").training["updates"] == 4
+    assert read_glasses("run/last.safetensors").training["updates"] == 4
 
 
 def test_a_run_is_never_overwritten_or_changed_in_passing(ggl, refused, small, colours):
@@ -115,7 +115,7 @@ def test_a_run_follows_its_models_to_another_place(ggl, refused, small, ddpm, vi
     assert "was started with" in refused("train-sft --out run --resume", models("new"))
     shutil.rmtree("old")
     ggl("train-sft --out run --resume --updates 2", models("new"))
-    assert read_adapter("run/last.safetensors").edit.prior == str(Path("new/prior").resolve())
+    assert read_glasses("run/last.safetensors").edit.prior == str(Path("new/prior").resolve())
 
 
 def test_a_newer_format_is_refused(ggl, refused, small, monkeypatch):

@@ -5,15 +5,15 @@ import torch
 import torch.nn.functional as F
 
 import ggl as library
-from ggl.adapter import read_adapter
-from ggl.settings import ASSETS, SAMPLE
+from ggl.config import ASSETS, SAMPLE
+from ggl.glasses.file import read_glasses
 
 
 @pytest.mark.parametrize("name", ["cifar10-c", "photos"])
 def test_they_are_small_and_hold_no_local_path(name):
     assert (ASSETS / f"{name}.safetensors").stat().st_size < 5e6
     assert SAMPLE.stat().st_size < 6e6
-    adapter = read_adapter(name)
+    adapter = read_glasses(name)
     assert (adapter.training["data"], adapter.edit.prior) == (None, "google/ddpm-cifar10-32")
 
 

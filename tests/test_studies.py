@@ -7,8 +7,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from ggl import api, lora
-from ggl.prior import load_prior
+from ggl import api
+from ggl.priors import lora
+from ggl.priors.loading import load_prior
 
 
 def table(path):

@@ -6,8 +6,8 @@ import pytest
 import tiny
 
 from ggl import UserError
-from ggl.data.discover import discover
-from ggl.data.name_files import names_from_file
+from ggl.data.readers.discover import discover
+from ggl.data.readers.name_files import names_from_file
 
 
 def table(text, encoding="utf-8"):

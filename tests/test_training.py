@@ -11,10 +11,10 @@ from PIL import Image
 from safetensors.torch import load_file
 from tiny import assert_close
 
-from ggl import hardware
-from ggl.adapter import read_adapter
-from ggl.conditioning import TextConditioning
-from ggl.settings import RlOptions, SftOptions
+from ggl.config import RlOptions, SftOptions
+from ggl.glasses.file import read_glasses
+from ggl.priors.conditioning import TextConditioning
+from ggl.runtime import devices
 from ggl.training import backprop, loop, ppo, validation
 from ggl.training.launch import open_job, read_options
 
@@ -155,7 +155,7 @@ def test_nan_steps_are_skipped_and_counted(ggl, small, metrics, monkeypatch):
     poison(monkeypatch, {1, 2, 4})
     ggl("train-sft", small, "--updates 6 --out run")
     assert metrics("run", "skipped") == [0, 1, 2, 2, 3, 3]
-    assert all(tensor.isfinite().all() for tensor in read_adapter("run").lora.values())
+    assert all(tensor.isfinite().all() for tensor in read_glasses("run").lora.values())
 
 
 def test_nan_steps_in_a_row_stop_the_run_at_a_good_checkpoint(refused, small, monkeypatch):
@@ -175,8 +175,8 @@ def test_the_best_adapter_is_kept_beside_the_last(ggl, small, metrics, monkeypat
 
     monkeypatch.setattr(validation, "validate", scripted)
     ggl("train-sft", small, "--updates 6 --validations 3 --out run")
-    assert read_adapter("run").training["updates"] == 4
-    assert read_adapter("run/last.safetensors").training["updates"] == 6
+    assert read_glasses("run").training["updates"] == 4
+    assert read_glasses("run/last.safetensors").training["updates"] == 6
     assert min(metrics("run", "validation_drift")) > 0
 
 
@@ -214,5 +214,5 @@ def test_compiled_steps_have_no_break_and_no_recompile(ggl, latent, command, mon
 
 def test_compiling_is_automatic_only_for_long_jobs():
     cpu = torch.device("cpu")
-    assert [hardware.should_compile("auto", cpu, seconds) for seconds in (60, 1e5)] == [False, True]
-    assert hardware.should_compile("on", cpu, 0) and not hardware.should_compile("off", cpu, 1e5)
+    assert [devices.should_compile("auto", cpu, seconds) for seconds in (60, 1e5)] == [False, True]
+    assert devices.should_compile("on", cpu, 0) and not devices.should_compile("off", cpu, 1e5)

@@ -21,8 +21,8 @@ from torch.utils.data import TensorDataset
 
 import ggl as library
 from ggl.cli import COMMANDS, main
+from ggl.cli.unlabelled import output_stems
 from ggl.evaluation.statistics import verdict
-from ggl.unlabelled import output_stems
 
 
 @pytest.fixture(scope="module")

@@ -6,13 +6,14 @@ import harness
 import torch
 from harness import device, dtype, folder, job
 
-from ggl import hardware, lora
+from ggl.config import RlOptions, SftOptions
 from ggl.data.dataset import Batch
 from ggl.diffusion.noise import Noise
-from ggl.editor import Editor
-from ggl.prior import PriorFiles
+from ggl.editors.editor import Editor
+from ggl.priors import lora
+from ggl.priors.loading import PriorFiles
 from ggl.recipes import Edit, default_edit
-from ggl.settings import RlOptions, SftOptions
+from ggl.runtime import devices
 from ggl.training.backprop import backprop
 from ggl.training.launch import read_options
 from ggl.training.loop import Loop
@@ -84,11 +85,11 @@ def cifar(training):
         optimiser.zero_grad()
         return gradient[0]
 
-    return work, lambda: networks.append(hardware.compiled(unet))
+    return work, lambda: networks.append(devices.compiled(unet))
 
 
 if __name__ == "__main__":
-    hardware.keep_freed_memory()
+    devices.keep_freed_memory()
     makers = {
         "edit": edit,
         "sft": lambda: update(SftOptions, backprop),

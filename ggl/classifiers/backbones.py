@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ggl.classifiers.stages import Stages
-from ggl.errors import UserError
-from ggl.hub import model_folder, read_json, weights_file
-from ggl.nets.weights import check_tensors, read_tensors
+from ggl.runtime.archive import check_tensors, read_tensors
+from ggl.runtime.errors import UserError
+from ggl.runtime.hub import model_folder, read_json, weights_file
 
 _FILES = ["*.json", "*.txt", "*.model", "model.safetensors", "model-*.safetensors"]
 

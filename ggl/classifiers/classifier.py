@@ -6,12 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ggl import black_box, hardware
-from ggl.classifiers import backbones
+from ggl.classifiers import backbones, functions
 from ggl.classifiers.spec import ClassifierSpec
 from ggl.data.listing import Class
 from ggl.data.names import imagenet_names, plain, prompts_for
-from ggl.errors import UserError
+from ggl.nets.weights import place
+from ggl.runtime import devices
+from ggl.runtime.errors import UserError
 
 
 class Classifier:
@@ -49,7 +50,7 @@ class Pretrained(Classifier):
     def __init__(self, backbone: backbones.Backbone, device: torch.device, dtype: torch.dtype):
         super().__init__(self._features, dtype)
         self.network = backbone.network.eval().requires_grad_(False)
-        hardware.place(self.network, device, dtype)
+        place(self.network, device, dtype)
         for module in self.network.modules() if device.type == "cpu" else ():
             if hasattr(module, "set_attn_implementation"):  # unfused is faster on so few tokens
                 module.set_attn_implementation("eager")  # type: ignore[operator]
@@ -73,7 +74,7 @@ class Pretrained(Classifier):
         return self.run(self.network, x.to(self.dtype)).float()
 
     def compile_backbone(self) -> None:
-        self.run = hardware.compiled(self.run)
+        self.run = devices.compiled(self.run)
 
 
 def _output_order(spec: ClassifierSpec) -> list[int]:
@@ -116,7 +117,7 @@ def load_classifier(
 ) -> Classifier:
     """`network` replaces the one that `spec` names. A probe that needs fitting has no head yet."""
     if network is not None:
-        return Classifier(black_box.own_classifier(network, spec.classes), dtype)
+        return Classifier(functions.own_classifier(network, spec.classes), dtype)
     if spec.kind == "own":
         raise UserError(
             f"these glasses were trained against a program's own {spec.name[4:]}; pass that "
@@ -128,7 +129,7 @@ def load_classifier(
                 "these glasses name code as their classifier, and a file is never trusted to; "
                 f"if it is yours, pass --classifier {spec.name}"
             )
-        return Classifier(black_box.classifier_function(spec.name, spec.classes), dtype)
+        return Classifier(functions.classifier_function(spec.name, spec.classes), dtype)
     head: dict[str, Tensor]
     if spec.kind in ("clip", "open_clip"):
         load = backbones.clip if spec.kind == "clip" else backbones.open_clip

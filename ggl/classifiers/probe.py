@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ggl import distributed, hardware
 from ggl.classifiers.classifier import Classifier
 from ggl.classifiers.spec import ClassifierSpec
-from ggl.console import progress
 from ggl.data.dataset import Dataset, Loader
 from ggl.data.splits import subset
+from ggl.runtime import devices, distributed
+from ggl.runtime.console import progress
 
 MAX_IMAGES = 20_000
 _PENALTY = 20.0  # the precision of a Gaussian prior on the weights, for standardised features
@@ -46,7 +46,7 @@ def fit_probe(classifier: Classifier, spec: ClassifierSpec, loader: Loader) -> C
     items = subset(data.items, MAX_IMAGES)
     loader = replace(loader, data=Dataset(items, [0] * len(items), data.side))
     features, labels = [], []
-    count = 4 * hardware.micro_batch_for(
+    count = 4 * devices.micro_batch_for(
         loader.device, max(classifier.size or 0, loader.size), False
     )
     with progress("fitting the probe", len(items)) as bar:

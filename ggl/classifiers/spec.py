@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from ggl.config import TEMPLATE
 from ggl.data.listing import Class
 from ggl.data.names import prompts_for
-from ggl.errors import UserError
-from ggl.hub import CLASSIFIER_NAME, check_model_name
-from ggl.settings import TEMPLATE
+from ggl.runtime.errors import UserError
+from ggl.runtime.hub import CLASSIFIER_NAME, check_model_name
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ggl.console import progress, say
 from ggl.data.images import decode, open_mask, squashed, stored_size
 from ggl.data.listing import Item
-from ggl.digest import digest
-from ggl.errors import UserError
+from ggl.runtime.console import progress, say
+from ggl.runtime.errors import UserError
+from ggl.runtime.seeds import digest
 
 _WORKERS = min(8, os.cpu_count() or 1)
 _CHUNK = 256

@@ -1,6 +1,6 @@
 """Random degradations of a batch, each image at its own strength.
 
-Lengths are in units of a 32nd of the image's side. Ranges shift between 32 and 224 px; see Dice.
+Lengths are in units of a 32nd of the image's side. Ranges shift between 32 and 224 px; see Draws.
 """
 
 import io
@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from ggl.config import DIFFICULTY
 from ggl.data.dataset import as_pixels, image_tensor
-from ggl.data.dice import Dice, coordinates
-from ggl.data.tasks import posed
-from ggl.diffusion.illusions import blurred
-from ggl.diffusion.noise import generator
-from ggl.settings import DIFFICULTY
+from ggl.data.draws import Draws, coordinates
+from ggl.data.filters import blurred
+from ggl.data.tasks import apply_tasks
+from ggl.runtime.seeds import generator
 
 CLEAN_SHARE = 0.08  # of training images are left alone, so that the glasses learn to do no harm
 STACKED_SHARE = 0.25  # get a second degradation, where there is more than one to choose from
@@ -29,37 +29,37 @@ def _displace(x: Tensor, offsets: Tensor) -> Tensor:
     return F.grid_sample(x, grid, padding_mode="reflection", align_corners=False)
 
 
-def gaussian_noise(x: Tensor, dice: Dice) -> Tensor:
-    return x + dice.uniform(0.02, 0.16 + 0.3 * dice.harsh) * dice.normal(3)
+def gaussian_noise(x: Tensor, draws: Draws) -> Tensor:
+    return x + draws.uniform(0.02, 0.16 + 0.3 * draws.photo_scale) * draws.normal(3)
 
 
-def sensor_noise(x: Tensor, dice: Dice) -> Tensor:
+def sensor_noise(x: Tensor, draws: Draws) -> Tensor:
     """Grows with brightness; sometimes grey, sometimes grainy."""
-    grainy, grain = dice.chance(0.25), dice.uniform(0.1, 0.6) * dice.shrink**3
-    noise = torch.where(grainy, dice.field(3, grain), dice.normal(3))
-    noise = torch.where(dice.chance(0.2), noise[:, :1], noise)
-    level = dice.uniform(0.04, 0.25 + 0.45 * dice.harsh)
-    return x + level * x.clamp(min=1e-6) ** dice.uniform(0.2, 1) * noise
+    grainy, grain = draws.chance(0.25), draws.uniform(0.1, 0.6) * draws.shrink**3
+    noise = torch.where(grainy, draws.field(3, grain), draws.normal(3))
+    noise = torch.where(draws.chance(0.2), noise[:, :1], noise)
+    level = draws.uniform(0.04, 0.25 + 0.45 * draws.photo_scale)
+    return x + level * x.clamp(min=1e-6) ** draws.uniform(0.2, 1) * noise
 
 
-def stuck_pixels(x: Tensor, dice: Dice) -> Tensor:
-    luck = dice.normal(3)
-    luck = torch.where(dice.chance(0.3), luck[:, :1], luck)
-    rarity = dice.uniform(1.5 - 0.6 * dice.harsh, 2.6 - 0.6 * dice.harsh)
+def stuck_pixels(x: Tensor, draws: Draws) -> Tensor:
+    luck = draws.normal(3)
+    luck = torch.where(draws.chance(0.3), luck[:, :1], luck)
+    rarity = draws.uniform(1.5 - 0.6 * draws.photo_scale, 2.6 - 0.6 * draws.photo_scale)
     return torch.where(luck.abs() > rarity, (luck > 0).to(x.dtype), x)
 
 
-def lens_blur(x: Tensor, dice: Dice) -> Tensor:
+def lens_blur(x: Tensor, draws: Draws) -> Tensor:
     """One kernel family: bell-shaped to flat-topped, round to a streak."""
-    unit = dice.unit * dice.shrink
+    unit = draws.unit * draws.shrink
     radius = min(math.ceil(6 * unit), min(x.shape[2:]) - 1)
     taps = torch.arange(-radius, radius + 1, device=x.device) / unit
-    along, across = dice.rotated(taps, taps[:, None])
-    streak, width = dice.chance(0.4), dice.uniform(0.6, 2.4 + 0.5 * dice.harsh)
-    length = torch.where(streak, dice.uniform(1.5, 6), width * dice.uniform(1, 1.3))
-    width = torch.where(streak, dice.uniform(0.4, 0.8) * dice.shrink, width)
+    along, across = draws.rotated(taps, taps[:, None])
+    streak, width = draws.chance(0.4), draws.uniform(0.6, 2.4 + 0.5 * draws.photo_scale)
+    length = torch.where(streak, draws.uniform(1.5, 6), width * draws.uniform(1, 1.3))
+    width = torch.where(streak, draws.uniform(0.4, 0.8) * draws.shrink, width)
     distance = ((along / length) ** 2 + (across / width) ** 2).sqrt()
-    kernel = torch.exp(-(distance ** dice.log_uniform(1.5, 6)))
+    kernel = torch.exp(-(distance ** draws.log_uniform(1.5, 6)))
     padded = F.pad(x, [radius] * 4, mode="reflect")
     size = padded.shape[2:]
     response = torch.fft.rfft2(kernel / kernel.sum((2, 3), keepdim=True), s=size)
@@ -67,14 +67,14 @@ def lens_blur(x: Tensor, dice: Dice) -> Tensor:
     return result[:, :, 2 * radius :, 2 * radius :]
 
 
-def camera_shake(x: Tensor, dice: Dice) -> Tensor:
+def camera_shake(x: Tensor, draws: Draws) -> Tensor:
     """An exposure during which the camera slides, turns and moves closer."""
     position = coordinates(x)
     turned = torch.stack([-position[:, 1], position[:, 0]], dim=1)
-    motion = dice.chance(0.5) * dice.uniform(-0.3, 0.3, 2) * dice.shrink
-    motion = motion + dice.chance(0.3) * dice.uniform(-0.25, 0.25) * turned
-    motion = motion + dice.chance(0.6) * dice.uniform(-0.3, 0.1) * position
-    start = dice.uniform(-0.5, 0)
+    motion = draws.chance(0.5) * draws.uniform(-0.3, 0.3, 2) * draws.shrink
+    motion = motion + draws.chance(0.3) * draws.uniform(-0.25, 0.25) * turned
+    motion = motion + draws.chance(0.6) * draws.uniform(-0.3, 0.1) * position
+    start = draws.uniform(-0.5, 0)
     return torch.stack([_displace(x, (start + i / 11) * motion) for i in range(12)]).mean(0)
 
 
@@ -86,14 +86,14 @@ def _as_jpeg(x: Tensor, qualities: Tensor) -> Tensor:
     return torch.stack(coded).to(x.device)
 
 
-def compression(x: Tensor, dice: Dice) -> Tensor:
-    return _as_jpeg(x, dice.log_uniform(8 - 4 * dice.harsh, 75 - 45 * dice.harsh))
+def compression(x: Tensor, draws: Draws) -> Tensor:
+    return _as_jpeg(x, draws.log_uniform(8 - 4 * draws.photo_scale, 75 - 45 * draws.photo_scale))
 
 
-def resampling(x: Tensor, dice: Dice) -> Tensor:
+def resampling(x: Tensor, draws: Draws) -> Tensor:
     results = []
-    for image, (scale, down, up) in zip(x, dice.uniform(0, 1, 3).flatten(1).tolist(), strict=True):
-        factor = (0.3 + 0.6 * scale) / max(1, dice.unit) ** 0.4
+    for image, (scale, down, up) in zip(x, draws.uniform(0, 1, 3).flatten(1).tolist(), strict=True):
+        factor = (0.3 + 0.6 * scale) / max(1, draws.unit) ** 0.4
         size = [max(1, round(side * factor)) for side in x.shape[2:]]
         small = F.interpolate(image[None], size, mode="bilinear", antialias=down > 0.4)
         mode = "bilinear" if up > 0.7 else "nearest-exact"
@@ -101,65 +101,67 @@ def resampling(x: Tensor, dice: Dice) -> Tensor:
     return torch.cat(results)
 
 
-def warping(x: Tensor, dice: Dice) -> Tensor:
+def warping(x: Tensor, draws: Draws) -> Tensor:
     """From pixels that scatter, as through rough glass, to slow ripples."""
-    grain = dice.log_uniform(0.03, 4) * dice.shrink**2
-    reach = dice.uniform(0.3, 1.3) / 16 * dice.shrink
-    field = dice.field(2, grain)
-    if not dice.harsh:
+    grain = draws.log_uniform(0.03, 4) * draws.shrink**2
+    reach = draws.uniform(0.3, 1.3) / 16 * draws.shrink
+    field = draws.field(2, grain)
+    if not draws.photo_scale:
         return _displace(x, reach * field)
     # At a photo's size, glass smooths both the ripples and what is seen through them.
-    field = blurred(field, 0.25 * dice.unit)
+    field = blurred(field, 0.25 * draws.unit)
     x = _displace(x, 0.8 * reach * field / field.std((2, 3), keepdim=True))
-    return torch.where(dice.chance(0.4), blurred(x, 0.3 * dice.unit), x)
+    return torch.where(draws.chance(0.4), blurred(x, 0.3 * draws.unit), x)
 
 
-def contrast(x: Tensor, dice: Dice) -> Tensor:
-    gain = dice.log_uniform(0.08 - 0.045 * dice.harsh, 0.8 - 0.3 * dice.harsh)
+def contrast(x: Tensor, draws: Draws) -> Tensor:
+    gain = draws.log_uniform(0.08 - 0.045 * draws.photo_scale, 0.8 - 0.3 * draws.photo_scale)
     means = x.mean((2, 3), keepdim=True)
-    pivot = torch.where(dice.chance(0.6), means, dice.uniform(0.1, 0.9))
+    pivot = torch.where(draws.chance(0.6), means, draws.uniform(0.1, 0.9))
     return pivot + gain * (x - pivot)
 
 
-def colour(x: Tensor, dice: Dice) -> Tensor:
+def colour(x: Tensor, draws: Draws) -> Tensor:
     """Saturation, gamma, exposure and a colour cast."""
     grey = x.mean(1, keepdim=True)
-    x = torch.where(dice.chance(0.4), grey + dice.log_uniform(0.2, 4) * (x - grey), x)
-    x = x.clamp(1e-6, 1) ** dice.log_uniform(0.6, 1.5)
-    x = x * dice.log_uniform(0.7, 1.4) + dice.uniform(-0.1, 0.3 + 0.2 * dice.harsh)
-    return x + dice.uniform(-0.03, 0.03, 3)
+    x = torch.where(draws.chance(0.4), grey + draws.log_uniform(0.2, 4) * (x - grey), x)
+    x = x.clamp(1e-6, 1) ** draws.log_uniform(0.6, 1.5)
+    x = x * draws.log_uniform(0.7, 1.4) + draws.uniform(-0.1, 0.3 + 0.2 * draws.photo_scale)
+    return x + draws.uniform(-0.03, 0.03, 3)
 
 
-def haze(x: Tensor, dice: Dice) -> Tensor:
+def haze(x: Tensor, draws: Draws) -> Tensor:
     """Patchy mist: the scene gives way to scattered light."""
-    density = dice.uniform(0.2, 0.75) + 0.12 * dice.harsh
-    density = density + dice.uniform(0, 0.08) * dice.field(1, dice.uniform(2, 8))
-    light = dice.uniform(0.3, 0.9) + dice.uniform(-0.03, 0.03, 3)
-    light = light + dice.uniform(0, 0.25) * dice.field(1, dice.log_uniform(1.5, 10))
+    density = draws.uniform(0.2, 0.75) + 0.12 * draws.photo_scale
+    density = density + draws.uniform(0, 0.08) * draws.field(1, draws.uniform(2, 8))
+    light = draws.uniform(0.3, 0.9) + draws.uniform(-0.03, 0.03, 3)
+    light = light + draws.uniform(0, 0.25) * draws.field(1, draws.log_uniform(1.5, 10))
     return torch.lerp(x, light.clamp(0, 1), density.clamp(0, 0.9))
 
 
-def particles(x: Tensor, dice: Dice) -> Tensor:
+def particles(x: Tensor, draws: Draws) -> Tensor:
     """Specks, streaks and splashes in front of the scene; mostly pale, and some veil it."""
-    field = dice.field(1, dice.log_uniform(0.15, 1.5) * dice.shrink**2, dice.log_uniform(1, 10))
-    veil = 0.35 + 0.2 * dice.harsh
-    cover = ((field - dice.uniform(0.6, 1.8)) * dice.log_uniform(0.7, 4)).clamp(0, 1)
-    cover = cover * dice.uniform(0.5, 1) + dice.chance(0.5) * dice.uniform(0, veil)
-    tint = torch.where(dice.chance(0.75), dice.uniform(0.85, 1.2), dice.uniform(0, 0.6, 3))
+    field = draws.field(1, draws.log_uniform(0.15, 1.5) * draws.shrink**2, draws.log_uniform(1, 10))
+    veil = 0.35 + 0.2 * draws.photo_scale
+    cover = ((field - draws.uniform(0.6, 1.8)) * draws.log_uniform(0.7, 4)).clamp(0, 1)
+    cover = cover * draws.uniform(0.5, 1) + draws.chance(0.5) * draws.uniform(0, veil)
+    tint = torch.where(draws.chance(0.75), draws.uniform(0.85, 1.2), draws.uniform(0, 0.6, 3))
     return torch.lerp(x, tint, cover.clamp(max=1))
 
 
-def film(x: Tensor, dice: Dice) -> Tensor:
+def film(x: Tensor, draws: Draws) -> Tensor:
     """A textured, translucent layer, like a dirty window."""
-    texture = dice.field(1, dice.log_uniform(0.3, 3) * dice.shrink, dice.log_uniform(1, 3))
-    texture = texture + dice.uniform(0, 0.6) * dice.field(
-        1, dice.uniform(0.1, 0.5) * dice.shrink**2
+    texture = draws.field(1, draws.log_uniform(0.3, 3) * draws.shrink, draws.log_uniform(1, 3))
+    texture = texture + draws.uniform(0, 0.6) * draws.field(
+        1, draws.uniform(0.1, 0.5) * draws.shrink**2
     )
-    layer = dice.uniform(0.15, 0.45 + 0.15 * dice.harsh) + dice.uniform(0.02, 0.11) * texture
-    return dice.uniform(0.55, 0.95) * x + layer.clamp(min=0) * dice.uniform(0.85, 1.1, 3)
+    layer = (
+        draws.uniform(0.15, 0.45 + 0.15 * draws.photo_scale) + draws.uniform(0.02, 0.11) * texture
+    )
+    return draws.uniform(0.55, 0.95) * x + layer.clamp(min=0) * draws.uniform(0.85, 1.1, 3)
 
 
-Degradation = Callable[[Tensor, Dice], Tensor]
+Degradation = Callable[[Tensor, Draws], Tensor]
 FAMILIES: dict[str, tuple[Degradation, ...]] = {
     "noise": (gaussian_noise, sensor_noise, stuck_pixels),
     "blur": (lens_blur, camera_shake),
@@ -188,13 +190,15 @@ def degrade(
             chosen = ((picks == index) & (luck < share)).nonzero()[:, 0]
             if len(chosen):
                 part = images[chosen]
-                images[chosen] = degradation(part, Dice(part, source)).clamp(0, 1)
-    dice = Dice(images, source)
-    if dice.harsh and choices:  # most photos are then saved as JPEG, which reshapes their noise
-        saved = dice.chance(0.7 * dice.harsh) & (luck < 1 - clean_share).to(images.device).view(
-            -1, 1, 1, 1
-        )
-        images = torch.where(saved, _as_jpeg(images, dice.uniform(70, 96)), images)
+                images[chosen] = degradation(part, Draws(part, source)).clamp(0, 1)
+    draws = Draws(images, source)
+    if (
+        draws.photo_scale and choices
+    ):  # most photos are then saved as JPEG, which reshapes their noise
+        saved = draws.chance(0.7 * draws.photo_scale) & (luck < 1 - clean_share).to(
+            images.device
+        ).view(-1, 1, 1, 1)
+        images = torch.where(saved, _as_jpeg(images, draws.uniform(70, 96)), images)
     return (images * 255).round() / 255
 
 
@@ -209,5 +213,7 @@ def degrade_each(
     results = []
     for image, image_id in zip(images, ids, strict=True):
         source = generator("degrade", seed, image_id)
-        results.append(degrade(posed(image[None], kinds, difficulty, source)[0], kinds, source))
+        results.append(
+            degrade(apply_tasks(image[None], kinds, difficulty, source)[0], kinds, source)
+        )
     return torch.cat(results)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 
 from ggl.data.listing import Class, class_key
-from ggl.errors import UserError
+from ggl.runtime.errors import UserError
 
 WORDNET_ID = re.compile(r"n\d{8}")
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 
 from ggl.data.listing import Item, Listing
-from ggl.digest import digest
-from ggl.errors import UserError
+from ggl.runtime.errors import UserError
+from ggl.runtime.seeds import digest
 
 TEST_SHARE = 0.2
 VALIDATION_SHARE = 0.1
@@ -68,7 +68,7 @@ def _epoch_order(seed: int, epoch: int, count: int) -> list[int]:
     return torch.randperm(count, generator=source).tolist()
 
 
-def drawn(seed: int, draws: range, count: int) -> list[int]:
+def batch_indices(seed: int, draws: range, count: int) -> list[int]:
     """Which of `count` images these draws pick. Each epoch has its own order."""
     return [_epoch_order(seed, n // count, count)[n % count] for n in draws]
 

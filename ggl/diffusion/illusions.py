@@ -1,13 +1,12 @@
 """Anagrams and hybrids (Geng, Park and Owens, 2024), as wrappers around noise predictors."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from ggl.data.filters import blurred
 from ggl.diffusion.sampler import EpsFn
 from ggl.diffusion.schedule import noise_and_variance
 
@@ -35,15 +34,6 @@ VIEWS = {
     "rotate180": _turned(2),
     "rotate270": _turned(3),
 }
-
-
-def blurred(images: Tensor, sigma: float) -> Tensor:
-    """A Gaussian blur of `sigma` pixels, with the edges reflected."""
-    radius = min(math.ceil(3 * sigma), min(images.shape[2:]) - 1)
-    offsets = torch.arange(-radius, radius + 1).to(images)
-    line = (-0.5 * (offsets / sigma) ** 2).softmax(0).expand(images.shape[1], 1, 1, -1)
-    padded = F.pad(images, [radius] * 4, mode="reflect")
-    return F.conv2d(F.conv2d(padded, line, groups=len(line)), line.mT, groups=len(line))
 
 
 def anagram_of(eps_fns: Sequence[EpsFn], views: Sequence[View]) -> EpsFn:

@@ -5,11 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ggl.digest import digest
-
-
-def generator(*key: str | int) -> torch.Generator:
-    return torch.Generator().manual_seed(digest(*key))
+from ggl.runtime.seeds import generator
 
 
 class Noise:

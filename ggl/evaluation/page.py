@@ -12,13 +12,13 @@ import jinja2
 from PIL import Image
 from torch import Tensor
 
-from ggl import runs
-from ggl.curves import curves_figure
 from ggl.data.corruptions import STANDARD
+from ggl.evaluation.curves import curves_figure
 from ggl.evaluation.plan import Plan
 from ggl.evaluation.scoring import Outcome
-from ggl.files import replacing
-from ggl.hub import ASSETS
+from ggl.runtime import runs
+from ggl.runtime.files import replacing
+from ggl.runtime.hub import ASSETS
 
 Row = dict[str, Any]
 _MOST_CLASSES = 24

@@ -3,46 +3,46 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ggl.adapter import Adapter, choose_classifier, read_adapter
 from ggl.classifiers.spec import ClassifierSpec, own_name
-from ggl.console import say
+from ggl.config import CLIP, ORACLE_TEMPLATE, SAMPLE, SMALL_IMAGE, EvaluateOptions, TrainOptions
 from ggl.data.dataset import Dataset, typical_side
-from ggl.data.discover import discover
 from ggl.data.listing import Item, Listing
 from ggl.data.names import WORDNET_ID, prompts_for
+from ggl.data.readers.discover import discover
 from ggl.data.splits import check_trainable, for_training
-from ggl.edit_choice import check_edit, usual_edit, with_flags
-from ggl.errors import UserError
+from ggl.editors.choice import check_edit, usual_edit, with_flags
 from ggl.evaluation.testset import items_to_score, seen_by, training_data, with_default_data
-from ggl.hub import CLASSIFIER_NAME, absolute_classifier, same_model
-from ggl.prior import PriorFiles
-from ggl.settings import CLIP, ORACLE_TEMPLATE, SAMPLE, SMALL_IMAGE, EvaluateOptions, TrainOptions
+from ggl.glasses.file import GlassesFile, choose_classifier, read_glasses
+from ggl.priors.loading import PriorFiles
+from ggl.runtime.console import say
+from ggl.runtime.errors import UserError
+from ggl.runtime.hub import CLASSIFIER_NAME, absolute_classifier, same_model
 
 
-def _named(paths: list[str]) -> dict[str, Adapter]:
+def _named(paths: list[str]) -> dict[str, GlassesFile]:
     """Each run under its folder's name, or under its path where names would clash."""
     names = [Path(p).stem if Path(p).is_file() else Path(p).resolve().name for p in paths]
     taken = ["original", "base", *names]
     return {
-        name if taken.count(name) == 1 else str(Path(path).absolute()): read_adapter(path)
+        name if taken.count(name) == 1 else str(Path(path).absolute()): read_glasses(path)
         for name, path in zip(names, paths, strict=True)
     }
 
 
 def _with_bases(
-    adapters: dict[str, Adapter], options: EvaluateOptions, side: int
-) -> dict[str, Adapter]:
+    adapters: dict[str, GlassesFile], options: EvaluateOptions, side: int
+) -> dict[str, GlassesFile]:
     """The rows after `original`: flags applied, and an untuned prior for each way of editing."""
-    rows: dict[str, Adapter] = {}
+    rows: dict[str, GlassesFile] = {}
     if not adapters and options.base:
         edit = usual_edit(options, side, options.recipe or "restore")[1]
-        rows["base"] = Adapter(with_flags(edit, options))
+        rows["base"] = GlassesFile(with_flags(edit, options))
     for name, adapter in adapters.items():
         if options.recipe not in (None, adapter.edit.recipe):
             raise UserError(f"{name} has the {adapter.edit.recipe} recipe; drop --recipe")
         adapter = adapter.with_edit(with_flags(adapter.edit, options))
         if options.base and adapter.edit not in [row.edit for row in rows.values()]:
-            rows[f"base:{name}" if rows else "base"] = Adapter(adapter.edit)
+            rows[f"base:{name}" if rows else "base"] = GlassesFile(adapter.edit)
         rows[name] = adapter
     if len({row.edit.size for row in rows.values()}) > 1:  # images are loaded at one size
         raise UserError("the runs work at different sizes; evaluate them apart, or give --size")
@@ -67,7 +67,7 @@ def _classifier_choice(
     return specs[0] if specs else CLIP
 
 
-def _probe_data(options: EvaluateOptions, listing: Listing, first: Adapter | None) -> Listing:
+def _probe_data(options: EvaluateOptions, listing: Listing, first: GlassesFile | None) -> Listing:
     """Where a new probe learns its head. Never the images that are about to be scored."""
     if options.train_data:
         return discover(options.train_data, options.class_names)
@@ -82,7 +82,7 @@ def _probe_data(options: EvaluateOptions, listing: Listing, first: Adapter | Non
 @dataclass
 class Plan:
     options: EvaluateOptions
-    rows: dict[str, Adapter]  # those after `original`
+    rows: dict[str, GlassesFile]  # those after `original`
     spec: ClassifierSpec
     positions: dict[str, int]  # each test class's place among the logits
     test: Dataset
@@ -119,7 +119,7 @@ def make_plan(
     spec, positions = choose_classifier(choice, listing.classes, options.template, earlier)
     # A borrowed probe has met its own run's images, whether or not that run is being scored.
     borrowed = isinstance(choice, str) and not CLASSIFIER_NAME.fullmatch(choice) and spec.probe
-    lenders = [read_adapter(str(choice))] if borrowed else []
+    lenders = [read_glasses(str(choice))] if borrowed else []
     probe_items: list[Item] = []
     if spec.needs_fitting:
         source = _probe_data(options, listing, first)

@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
-from ggl.console import aligned, say
 from ggl.data.corruptions import STANDARD
 from ggl.evaluation.page import Row, write_page
 from ggl.evaluation.plan import Plan
 from ggl.evaluation.scoring import Outcome
 from ggl.evaluation.statistics import summarise, verdict
-from ggl.files import write_csv, write_json
-from ggl.runs import FORMAT
+from ggl.runtime.console import aligned, say
+from ggl.runtime.files import write_csv, write_json
+from ggl.runtime.runs import FORMAT
 
 
 def _summary(rows: list[Row]) -> str:

@@ -11,17 +11,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ggl import distributed, hardware
-from ggl.archive import read_archive, write_archive
 from ggl.classifiers.classifier import Classifier
-from ggl.console import progress, say
+from ggl.config import Options
 from ggl.data.dataset import Batch, Loader, as_pixels
 from ggl.data.degrade import degrade_each
-from ggl.digest import digest
-from ggl.errors import UserError
-from ggl.policy import Policy
-from ggl.resizing import resized
-from ggl.settings import Options
+from ggl.data.filters import resized
+from ggl.glasses.gate import Gate
+from ggl.runtime import devices, distributed
+from ggl.runtime.archive import read_archive, write_archive
+from ggl.runtime.console import progress, say
+from ggl.runtime.errors import UserError
+from ggl.runtime.seeds import digest
 
 EditFn = Callable[[Batch], Tensor]
 _CHUNK_PIXELS = 2**19
@@ -59,7 +59,9 @@ class Scorer:
     def _logits(self, edit: EditFn, batch: Batch, count: int) -> dict[str, Tensor]:
         """For the first `count` images; any others are padding."""
         if kinds := (options := self.options).degrade:
-            images = degrade_each(batch.images, kinds, options.seed, batch.ids, options.hardness)
+            images = degrade_each(
+                batch.images, kinds, options.seed, batch.ids, options.task_difficulty
+            )
             batch = batch._replace(images=images)
         started = time.perf_counter()
         edited = edit(batch)
@@ -85,7 +87,7 @@ class Scorer:
     def _labels(self, span: range) -> Tensor:
         return torch.tensor([self.loader.positions[self.loader.data.items[i].label] for i in span])
 
-    def _examples(self, span: range, policy: Policy, logits: Tensor) -> Tensor:
+    def _examples(self, span: range, policy: Gate, logits: Tensor) -> Tensor:
         """The places in a chunk of a few images fixed and a few broken."""
         before, truth = self._read(0, span)["logits"], self._labels(span)
         was, now = (x.argmax(1) == truth for x in (before, policy.combine(before, logits)))
@@ -94,7 +96,7 @@ class Scorer:
 
     @torch.no_grad()
     def run(
-        self, name: str, key: int, load_edit: Callable[[], EditFn], policy: Policy | None = None
+        self, name: str, key: int, load_edit: Callable[[], EditFn], policy: Gate | None = None
     ) -> None:
         """Score what isn't on disk yet. Key 0 is the classifier alone, which must come first."""
         spans, load_edit = self.loader.spans(self.chunk), cache(load_edit)
@@ -130,7 +132,7 @@ class Scorer:
             if index in chosen
         }
 
-    def outcome(self, key: int, policy: Policy) -> Outcome:
+    def outcome(self, key: int, policy: Gate) -> Outcome:
         ranks, predictions, wanted, times = [], [], 0, []
         passes = self.loader.spans(self.chunk), self._chunks(0), self._chunks(key)
         for span, before, after in zip(*passes, strict=True):
@@ -157,5 +159,5 @@ def spread(places: list[int]) -> list[int]:
 
 
 def batch_for(loader: Loader, micro_batch: int | None) -> int:
-    fitting = micro_batch or hardware.micro_batch_for(loader.device, loader.size, training=False)
+    fitting = micro_batch or devices.micro_batch_for(loader.device, loader.size, training=False)
     return min(fitting, len(loader.data))

@@ -11,36 +11,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ggl import distributed, hardware
-from ggl.adapter import Adapter
 from ggl.classifiers.classifier import load_classifier
 from ggl.classifiers.probe import fit_probe
-from ggl.console import say
+from ggl.config import EvaluateOptions
 from ggl.data.dataset import Batch, Dataset, Loader
 from ggl.data.listing import Listing
 from ggl.data.names import match_classes
 from ggl.diffusion.noise import Noise
-from ggl.digest import digest
-from ggl.edit_choice import load_size
+from ggl.editors.choice import load_size
 from ggl.evaluation.page import Row
 from ggl.evaluation.plan import Plan, make_plan
 from ggl.evaluation.report import report
 from ggl.evaluation.scoring import EditFn, Scorer, batch_for
 from ggl.evaluation.testset import seen_by
-from ggl.files import locked
-from ggl.policy import Policy
-from ggl.settings import EvaluateOptions
+from ggl.glasses.file import GlassesFile
+from ggl.glasses.gate import Gate
+from ggl.runtime import devices, distributed
+from ggl.runtime.console import say
+from ggl.runtime.files import locked
+from ggl.runtime.seeds import digest
 
 
 def _fingerprint(tensors: dict[str, Tensor]) -> int:
     return digest(*(tensors[name].float().numpy().tobytes() for name in sorted(tensors)))
 
 
-def _key(row: Adapter) -> int:
+def _key(row: GlassesFile) -> int:
     return digest(str(row.edit), str(row.policy), _fingerprint(row.lora), _fingerprint(row.tone))
 
 
-def _edit_fn(adapter: Adapter, plan: Plan, scorer: Scorer) -> EditFn:
+def _edit_fn(adapter: GlassesFile, plan: Plan, scorer: Scorer) -> EditFn:
     """The edit of a batch. It compiles itself once its second batch shows that to be worth it."""
     options, names, device, calls = plan.options, plan.oracle_prompts, scorer.loader.device, 0
     editor = adapter.editor(device, scorer.classifier.dtype)
@@ -55,7 +55,7 @@ def _edit_fn(adapter: Adapter, plan: Plan, scorer: Scorer) -> EditFn:
         if calls == 2 and options.compile == "auto":
             edited.sum().item()  # wait for the device
             seconds = (time.perf_counter() - started) * len(scorer.loader.data) / scorer.batch
-            if hardware.should_compile("auto", device, seconds):
+            if devices.should_compile("auto", device, seconds):
                 editor.compile()
                 scorer.pads = True
         return edited
@@ -68,12 +68,12 @@ def _overlap(test: Dataset, seen: set[int]) -> int:
 
 
 def _report(folder: Path, plan: Plan, scorer: Scorer, context: dict[str, Any]) -> list[Row]:
-    outcomes, examples = {"original": scorer.outcome(0, Policy("never"))}, {}
+    outcomes, examples = {"original": scorer.outcome(0, Gate("never"))}, {}
     notes: dict[str, Row] = {"original": {"overlap": _overlap(plan.test, plan.probe_saw)}}
     for name, row in plan.rows.items():
         key, note = _key(row), {"edit": asdict(row.edit), "leaks_label": bool(plan.oracle_prompts)}
-        if row.policy != Policy():
-            outcomes[f"{name}:edit"] = scorer.outcome(key, Policy())
+        if row.policy != Gate():
+            outcomes[f"{name}:edit"] = scorer.outcome(key, Gate())
             notes[f"{name}:edit"] = note | {"policy": "always"}
         outcomes[name] = scorer.outcome(key, row.policy)
         overlap = _overlap(plan.test, seen_by(row, "images"))
@@ -90,11 +90,11 @@ def evaluate(
     network: Callable[..., Any] | None = None,
 ) -> list[Row]:
     """`listing` takes the place of --data, and `network` of --classifier."""
-    device = hardware.pick_device(given.device)
-    compiles = hardware.should_compile(given.compile, device, 0)
-    hardware.keep_freed_memory()
+    device = devices.pick_device(given.device)
+    compiles = devices.should_compile(given.compile, device, 0)
+    devices.keep_freed_memory()
     plan = make_plan(paths, given, listing, network)
-    options, spec, dtype = plan.options, plan.spec, hardware.pick_dtype(device, given.precision)
+    options, spec, dtype = plan.options, plan.spec, devices.pick_dtype(device, given.precision)
     classifier = load_classifier(spec, device, dtype, network)
     say(f"classifier: {spec.name}; {device}, {dtype}")
 
@@ -111,7 +111,7 @@ def evaluate(
     context = {
         "data": str(options.data or "a Dataset"),
         "degrade": options.degrade,
-        "difficulty": options.hardness,
+        "difficulty": options.task_difficulty,
         "seed": options.seed,
         "size": test.size,
         "classifier": spec.name,

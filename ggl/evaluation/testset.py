@@ -3,20 +3,20 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ggl.adapter import Adapter
-from ggl.console import say
+from ggl.config import SAMPLE, EvaluateOptions
 from ggl.data.corruptions import STANDARD
 from ggl.data.listing import Item, Listing
 from ggl.data.splits import for_testing, subset
-from ggl.errors import UserError
-from ggl.settings import SAMPLE, EvaluateOptions
+from ggl.glasses.file import GlassesFile
+from ggl.runtime.console import say
+from ggl.runtime.errors import UserError
 
 
-def seen_by(adapter: Adapter, kind: str) -> set[int]:
+def seen_by(adapter: GlassesFile, kind: str) -> set[int]:
     return set(adapter.seen[kind].tolist()) if kind in adapter.seen else set()
 
 
-def training_data(adapter: Adapter) -> tuple[Path | None, Path | None]:
+def training_data(adapter: GlassesFile) -> tuple[Path | None, Path | None]:
     """The run's data and class-name file, where it had them."""
     data, names = (adapter.training.get(key) for key in ("data", "class_names"))
     if adapter.training.get("sample"):
@@ -24,7 +24,7 @@ def training_data(adapter: Adapter) -> tuple[Path | None, Path | None]:
     return Path(data) if data else None, Path(names) if names else None
 
 
-def with_default_data(options: EvaluateOptions, first: Adapter | None) -> EvaluateOptions:
+def with_default_data(options: EvaluateOptions, first: GlassesFile | None) -> EvaluateOptions:
     """Without --data, test on what the first run held out, degraded as in its training."""
     if first and first.training.get("own_dataset"):
         raise UserError(

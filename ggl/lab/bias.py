@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ggl import hardware
-from ggl.adapter import choose_classifier, read_adapter
 from ggl.classifiers.classifier import load_classifier
+from ggl.config import FUNCTION_NAME
 from ggl.data.listing import Class
-from ggl.errors import UserError
-from ggl.hub import CLASSIFIER_NAME
-from ggl.settings import FUNCTION_NAME
+from ggl.glasses.file import choose_classifier, read_glasses
+from ggl.runtime import devices
+from ggl.runtime.errors import UserError
+from ggl.runtime.hub import CLASSIFIER_NAME
 
 _Z = 1.959964
 
@@ -36,7 +36,7 @@ class Judge:
     ) -> None:
         classes = [Class(name, name) for name in dict.fromkeys(attributes)]
         is_run = not (CLASSIFIER_NAME.fullmatch(classifier) or FUNCTION_NAME.fullmatch(classifier))
-        if is_run and not classes and (own := read_adapter(classifier).classifier):
+        if is_run and not classes and (own := read_glasses(classifier).classifier):
             classes = own.classes
         if len(classes) < 2:
             raise UserError("there is nothing to tell apart; name two or more --attributes")
@@ -44,8 +44,8 @@ class Judge:
         if spec.needs_fitting:
             raise UserError("a new probe has no head; use clip:ID, or a run as the --classifier")
         self.names, self.columns = [str(c) for c in classes], [positions[c.id] for c in classes]
-        self.name, self.device = spec.name, hardware.pick_device(device)
-        self.classifier = load_classifier(spec, self.device, hardware.pick_dtype(self.device))
+        self.name, self.device = spec.name, devices.pick_device(device)
+        self.classifier = load_classifier(spec, self.device, devices.pick_dtype(self.device))
 
     @torch.no_grad()
     def labels(self, images: Tensor) -> Tensor:

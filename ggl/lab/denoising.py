@@ -5,12 +5,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ggl.diffusion.illusions import blurred
+from ggl.data.filters import blurred, resized
 from ggl.diffusion.noise import Noise
 from ggl.diffusion.schedule import CLEAN
-from ggl.files import replacing
 from ggl.lab.sampling import Lab
-from ggl.resizing import resized
+from ggl.runtime.files import replacing
 
 SHARES = (0.25, 0.5, 0.75)  # of the schedule: t = 250, 500 and 750 of the usual 1,000
 BLURS = (0.5, 0.75, 1, 1.25, 1.5, 2, 3, 4, 6)  # in pixels

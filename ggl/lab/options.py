@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Literal
 
 import tyro
 
-from ggl.errors import UserError
-from ggl.hub import check_model_name
-from ggl.settings import DeviceOptions, LoopOptions
+from ggl.config import DeviceOptions, LoopOptions
+from ggl.runtime.errors import UserError
+from ggl.runtime.hub import check_model_name
 
 MOST_IMAGES = 100_000
 

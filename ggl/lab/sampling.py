@@ -8,15 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ggl import hardware
-from ggl.console import progress
+from ggl.data.filters import blurred, resized
 from ggl.diffusion.guidance import guided
-from ggl.diffusion.illusions import UPRIGHT, VIEWS, anagram_of, blurred, hybrid_of
+from ggl.diffusion.illusions import UPRIGHT, VIEWS, anagram_of, hybrid_of
 from ggl.diffusion.noise import Noise
 from ggl.diffusion.sampler import EpsFn, Project, sample
-from ggl.errors import UserError
-from ggl.prior import Prior
-from ggl.resizing import resized
+from ggl.priors.loading import Prior
+from ggl.runtime import devices
+from ggl.runtime.console import progress
+from ggl.runtime.errors import UserError
 
 Prompt = str | Sequence[str]  # one for all the images, or one each
 HYBRID_BLUR = 1 / 18  # of the image's side
@@ -88,7 +88,7 @@ class Lab:
             x = x if x0 is None else schedule.noised(x0, times[0]).sample(x)
             return self.walk(eps_for(rows), x, times, noise)
 
-        size = self.micro_batch or hardware.micro_batch_for(prior.device, prior.size, True)
+        size = self.micro_batch or devices.micro_batch_for(prior.device, prior.size, True)
         parts = []
         with progress("sampling", count) as bar:
             for start in range(0, count, size):

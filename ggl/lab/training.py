@@ -8,25 +8,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ggl import distributed, hardware, runs
-from ggl.archive import Groups
-from ggl.codec import PixelCodec
-from ggl.conditioning import TextConditioning, one_hot
-from ggl.console import say
 from ggl.data.dataset import Batch, Dataset, Loader
-from ggl.data.discover import discover
-from ggl.data.splits import drawn, for_training
-from ggl.diffusion.noise import generator
+from ggl.data.pictures import save_sheet
+from ggl.data.readers.discover import discover
+from ggl.data.splits import batch_indices, for_training
 from ggl.diffusion.schedule import Schedule
-from ggl.digest import digest
-from ggl.hub import PRIOR_FILE
 from ggl.lab.denoising import psnr
 from ggl.lab.options import PriorOptions
 from ggl.lab.sampling import Lab
 from ggl.nets.small_unet import SIZE_MULTIPLE, SmallConfig, SmallDDPM
-from ggl.pictures import save_sheet
-from ggl.prior import Prior
-from ggl.small_prior import SmallPrior
+from ggl.nets.weights import place
+from ggl.priors.codec import PixelCodec
+from ggl.priors.conditioning import TextConditioning, one_hot
+from ggl.priors.loading import Prior
+from ggl.priors.small import SmallPrior
+from ggl.runtime import devices, distributed, runs
+from ggl.runtime.archive import Groups
+from ggl.runtime.console import say
+from ggl.runtime.hub import PRIOR_FILE
+from ggl.runtime.seeds import digest, generator
 from ggl.training.task import Validation
 
 SCHEDULER = {"beta_schedule": "squaredcos_cap_v2"}
@@ -46,9 +46,9 @@ class PriorTask:
     def __init__(self, options: PriorOptions, folder: Path) -> None:
         assert options.data
         self.options, self.folder, self.done, self.queries = options, folder, 0.0, 0
-        self.device = hardware.pick_device(options.device)
-        self.dtype = hardware.pick_dtype(self.device, options.precision, training=True)
-        hardware.keep_freed_memory()
+        self.device = devices.pick_device(options.device)
+        self.dtype = devices.pick_dtype(self.device, options.precision, training=True)
+        devices.keep_freed_memory()
         listing = discover(options.data, options.class_names, options.download)
         say(f"data: {listing}")
         split = for_training(listing, options.validation_size)
@@ -68,7 +68,7 @@ class PriorTask:
         with torch.random.fork_rng([]):
             torch.manual_seed(digest("weights", options.seed))
             self.network = network = self.small.network(self.schedule)
-        hardware.place(network, self.device, torch.float32)
+        place(network, self.device, torch.float32)
         self.predict = network.velocity if isinstance(network, SmallDDPM) else network.forward
         count = sum(p.numel() for p in network.parameters())
         say(f"{count:,} parameters, {size} px, {self.image_count:,} images; {self.device}")
@@ -81,10 +81,10 @@ class PriorTask:
 
     def batch(self, update: int) -> Batch:
         draws = range(update * self.options.batch, (update + 1) * self.options.batch)
-        return self.train(drawn(self.options.seed, draws, self.image_count))
+        return self.train(batch_indices(self.options.seed, draws, self.image_count))
 
     def compile(self) -> None:
-        self.predict = hardware.compiled(self.predict)
+        self.predict = devices.compiled(self.predict)
 
     def begin(self) -> None:
         runs.write_config(self.folder, self.options)

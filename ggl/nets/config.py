@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ggl.errors import UserError
+from ggl.runtime.errors import UserError
 
 # Options that change the maths, each with the values that we implement.
 _IMPLEMENTED: dict[str, tuple[Any, ...]] = {

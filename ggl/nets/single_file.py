@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ggl.errors import UserError
 from ggl.nets.config import SUPPORTED_PRIORS
-from ggl.nets.weights import read_tensors
+from ggl.runtime.archive import read_tensors
+from ggl.runtime.errors import UserError
 
 Part = tuple[dict[str, Any], dict[str, Tensor]]  # a config and its weights
 

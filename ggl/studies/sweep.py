@@ -6,12 +6,12 @@ from itertools import product
 from pathlib import Path
 from typing import Literal
 
-from ggl import runs
-from ggl.console import say
-from ggl.errors import UserError
-from ggl.files import replacing
+from ggl.config import RlOptions, SftOptions
 from ggl.recipes import default_edit
-from ggl.settings import RlOptions, SftOptions
+from ggl.runtime import runs
+from ggl.runtime.console import say
+from ggl.runtime.errors import UserError
+from ggl.runtime.files import replacing
 from ggl.training.launch import train
 
 Point = dict[str, float]

@@ -7,14 +7,14 @@ from typing import Any, Literal
 import tyro
 
 import ggl
-from ggl.console import say
+from ggl.config import CLIP, DeviceOptions, Options
 from ggl.data.corruptions import STANDARD
-from ggl.digest import digest
-from ggl.errors import UserError
-from ggl.files import write_json
-from ggl.hub import CLASSIFIER_NAME, absolute_classifier, absolute_name, read_json
-from ggl.runs import FORMAT, adapter_path
-from ggl.settings import CLIP, DeviceOptions, Options
+from ggl.runtime.console import say
+from ggl.runtime.errors import UserError
+from ggl.runtime.files import write_json
+from ggl.runtime.hub import CLASSIFIER_NAME, absolute_classifier, absolute_name, read_json
+from ggl.runtime.runs import FORMAT, glasses_path
+from ggl.runtime.seeds import digest
 from ggl.studies import published
 
 Row = dict[str, Any]
@@ -51,7 +51,7 @@ class TableOptions(DeviceOptions):
         if self.loras and self.table != "cod10k":
             raise UserError(f"the {self.table} table has no row for a LoRA; drop --loras")
         for lora in self.loras:
-            adapter_path(lora)
+            glasses_path(lora)
 
 
 def _checked_settings(options: TableOptions) -> dict[str, Any]:
@@ -104,7 +104,7 @@ def _line(name: str, row: Row, theirs: tuple[float, ...] = ()) -> list[str]:
 
 
 def _can_probe(options: TableOptions) -> bool:
-    from ggl.data.discover import discover  # loads torch, which --help must not wait for
+    from ggl.data.readers.discover import discover  # loads torch, which --help must not wait for
     from ggl.data.splits import untaught
 
     if not (named := CLASSIFIER_NAME.fullmatch(options.classifier)) or named[1] == "open_clip":
@@ -118,7 +118,7 @@ def _camouflage(study: _Study, alone: Row) -> Lines:
     options, theirs = study.options, published.TABLE_1
     lines, others = [_HEADS, _line("classifier alone", alone, theirs["classifier"])], []
     for lora in options.loras:  # first, so that one that doesn't fit stops us before training
-        name = f"lora-{digest(adapter_path(lora).read_bytes()):x}"
+        name = f"lora-{digest(glasses_path(lora).read_bytes()):x}"
         others.append(_line(str(lora), study.evaluate(name, lora)[-1]))
     if _can_probe(options):
         probe = study.evaluate("probe", classifier=f"probe:{options.classifier.partition(':')[2]}")

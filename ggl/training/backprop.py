@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ggl import distributed
+from ggl.config import SftOptions
 from ggl.data.dataset import Batch
 from ggl.diffusion.noise import Noise
-from ggl.settings import SftOptions
-from ggl.training.crops import crop_losses
+from ggl.runtime import distributed
 from ggl.training.job import Job, trains_on_crops
+from ggl.training.losses import crop_losses
 from ggl.training.task import Update
 
 

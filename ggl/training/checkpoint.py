@@ -4,10 +4,9 @@ from dataclasses import asdict, dataclass
 
 import torch
 
-from ggl import distributed, runs
-from ggl.archive import Groups, read_archive, write_archive
-from ggl.errors import UserError
-from ggl.nets.weights import check_tensors
+from ggl.runtime import distributed, runs
+from ggl.runtime.archive import Groups, check_tensors, read_archive, write_archive
+from ggl.runtime.errors import UserError
 from ggl.training.task import Task
 
 

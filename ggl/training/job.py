@@ -6,26 +6,26 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from ggl import distributed, lora, runs
-from ggl.adapter import Adapter
-from ggl.archive import Groups
 from ggl.classifiers.classifier import Classifier
 from ggl.classifiers.spec import ClassifierSpec
+from ggl.config import ORACLE_TEMPLATE, RlOptions, SftOptions, TrainOptions
 from ggl.data.augment import flip_and_jitter
 from ggl.data.dataset import Batch, Loader
 from ggl.data.degrade import CLEAN_SHARE, degrade
 from ggl.data.names import prompts_for
-from ggl.data.splits import drawn
-from ggl.data.tasks import background, posed, without_background
-from ggl.diffusion.noise import generator
-from ggl.digest import digest
-from ggl.editor import Editor, Oracle
-from ggl.lens import Lens
-from ggl.policy import Policy
+from ggl.data.splits import batch_indices
+from ggl.data.tasks import apply_tasks, background, without_background
+from ggl.editors.editor import Editor, Oracle
+from ggl.glasses.file import GlassesFile
+from ggl.glasses.gate import Gate
+from ggl.nets.restorer import Lens
+from ggl.priors import lora
 from ggl.recipes import Edit
-from ggl.rewards import Reward
-from ggl.settings import ORACLE_TEMPLATE, RlOptions, SftOptions, TrainOptions
+from ggl.runtime import distributed, runs
+from ggl.runtime.archive import Groups
+from ggl.runtime.seeds import digest, generator
 from ggl.training import validation
+from ggl.training.rewards import Reward
 from ggl.training.task import Validation
 
 ANNEALED_BY = 0.8  # of the run; the rest trains as the glasses will be used, with no label
@@ -49,7 +49,7 @@ class Job:
     seen: dict[str, Tensor]
     fingerprint: int  # of the images and their labels
     reward: Reward | None = None
-    init: Adapter | None = None
+    init: GlassesFile | None = None
     on_sample: bool = False
     done: float = 0.0
     queries: int = 0
@@ -78,14 +78,14 @@ class Job:
     def batch(self, update: int) -> Batch:
         options = self.options
         draws = range(update * options.batch, (update + 1) * options.batch)
-        indices = drawn(options.seed, draws, self.image_count)
+        indices = batch_indices(options.seed, draws, self.image_count)
         batch, masks = self.train(indices), self.train.masks(indices) if options.masks else None
         source = generator("batch", options.seed, update)
         images = batch.images
         if options.augment:
             images, masks = flip_and_jitter(images, masks, source)
         ids = [digest(image_id, draw) for image_id, draw in zip(batch.ids, draws, strict=True)]
-        hard, outlines = posed(images, options.degrade, options.hardness, source)
+        hard, outlines = apply_tasks(images, options.degrade, options.task_difficulty, source)
         target = images if options.degrade else None
         if outlines is not None:  # as in nature, a camouflaged object has no clean picture
             images, target, masks = hard, None, outlines if options.masks else None
@@ -140,7 +140,7 @@ class Job:
             self.adapter(policy, update).save,
         )
 
-    def adapter(self, policy: Policy, update: int) -> Adapter:
+    def adapter(self, policy: Gate, update: int) -> GlassesFile:
         options, editor = self.options, self.editor
         training = {
             "trainer": options.trainer,
@@ -154,4 +154,4 @@ class Job:
         }
         tone = editor.tone.state_dict() if editor.tone else {}
         tensors = lora.state(editor.prior.unet)
-        return Adapter(editor.edit, tensors, tone, policy, self.spec, self.seen, training)
+        return GlassesFile(editor.edit, tensors, tone, policy, self.spec, self.seen, training)

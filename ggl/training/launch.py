@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ggl import distributed, runs
-from ggl.files import locked
-from ggl.flags import parse
+from ggl.cli.flags import parse
+from ggl.config import LoopOptions, RlOptions, SftOptions, TrainOptions
 from ggl.recipes import RECIPES
-from ggl.settings import LoopOptions, RlOptions, SftOptions, TrainOptions
+from ggl.runtime import distributed, runs
+from ggl.runtime.files import locked
 
 if TYPE_CHECKING:
     from ggl.data.listing import Listing
@@ -82,7 +82,7 @@ def open_job(
 ) -> Iterator["Job"]:
     """`listing` takes the place of --data, and `network` of --classifier."""
     with claimed(options) as folder:
-        from ggl.data.discover import discover
+        from ggl.data.readers.discover import discover
 
         if options.data:
             listing = discover(options.data, options.class_names, options.download)

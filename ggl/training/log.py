@@ -5,8 +5,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from ggl import distributed, runs
-from ggl.curves import save_curves
+from ggl.evaluation.curves import save_curves
+from ggl.runtime import distributed, runs
 from ggl.training.checkpoint import State
 
 

@@ -6,11 +6,11 @@ from itertools import count, groupby
 
 import torch
 
-from ggl import distributed, hardware, runs
-from ggl.console import progress, say
+from ggl.config import LENS_PREFIX
 from ggl.data.dataset import ahead
-from ggl.errors import UserError
-from ggl.settings import LENS_PREFIX
+from ggl.runtime import devices, distributed, runs
+from ggl.runtime.console import progress, say
+from ggl.runtime.errors import UserError
 from ggl.training.checkpoint import Snapshot, State, restore
 from ggl.training.log import Log
 from ggl.training.soap import Soap
@@ -77,7 +77,7 @@ class Loop:
         return max(seconds)
 
     def compile_if_it_pays(self, seconds_left: float) -> None:
-        if hardware.should_compile(self.options.compile, self.task.device, seconds_left):
+        if devices.should_compile(self.options.compile, self.task.device, seconds_left):
             say("compiling; the next update will take a few minutes")
             self.task.compile()
             self.state.compiled = True
@@ -116,7 +116,7 @@ class Loop:
         say(
             f"dry run: {spent:.2f} s an update, so about {paces[-1] / spent:,.0f} updates in "
             f"{paces[-1] / 60:,.1f} minutes, without validation; peak memory "
-            f"{hardware.peak_memory(self.task.device) / 2**30:.1f} GiB. Nothing was saved"
+            f"{devices.peak_memory(self.task.device) / 2**30:.1f} GiB. Nothing was saved"
         )
 
     def run(self, update: Update) -> None:

@@ -13,16 +13,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ggl import distributed, lora
-from ggl.console import progress
+from ggl.config import RlOptions
 from ggl.data.dataset import Batch
+from ggl.data.pictures import save_sheet
 from ggl.diffusion.noise import Noise
 from ggl.diffusion.sampler import step_distribution
-from ggl.editor import Editor
-from ggl.exploration import Subspace
-from ggl.pictures import save_sheet
-from ggl.settings import RlOptions
+from ggl.editors.editor import Editor
+from ggl.priors import lora
+from ggl.runtime import distributed
+from ggl.runtime.console import progress
 from ggl.training.job import Job
+from ggl.training.subspace import Subspace
 from ggl.training.task import Update
 
 ADVANTAGE_LIMIT = 5.0

@@ -8,29 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ggl import distributed, hardware, lora, runs
-from ggl.adapter import Adapter, choose_classifier, read_adapter
-from ggl.archive import read_archive
 from ggl.classifiers.classifier import load_classifier
 from ggl.classifiers.probe import fit_probe
 from ggl.classifiers.spec import ClassifierSpec, own_name
-from ggl.console import say
-from ggl.data.dataset import Dataset, Loader, check_masks, typical_side
-from ggl.data.discover import discover
-from ggl.data.listing import Listing
-from ggl.data.names import prompts_for
-from ggl.data.splits import check_trainable, for_training
-from ggl.diffusion.noise import generator
-from ggl.digest import digest
-from ggl.edit_choice import check_edit, load_size, usual_edit, with_flags
-from ggl.editor import Editor
-from ggl.errors import UserError
-from ggl.fine_detail import FineDetail
-from ggl.lens import Lens
-from ggl.prior import Prior, PriorFiles
-from ggl.recipes import Edit
-from ggl.rewards import Reward
-from ggl.settings import (
+from ggl.config import (
     CLIP,
     ORACLE_TEMPLATE,
     SAMPLE,
@@ -39,17 +20,36 @@ from ggl.settings import (
     SftOptions,
     TrainOptions,
 )
-from ggl.tone import Tone
+from ggl.data.dataset import Dataset, Loader, check_masks, typical_side
+from ggl.data.listing import Listing
+from ggl.data.names import prompts_for
+from ggl.data.readers.discover import discover
+from ggl.data.splits import check_trainable, for_training
+from ggl.editors.choice import check_edit, load_size, usual_edit, with_flags
+from ggl.editors.editor import Editor
+from ggl.editors.gains import Tone
+from ggl.glasses.file import GlassesFile, choose_classifier, read_glasses
+from ggl.nets.fine_detail import FineDetail
+from ggl.nets.restorer import Lens
+from ggl.priors import lora
+from ggl.priors.loading import Prior, PriorFiles
+from ggl.recipes import Edit
+from ggl.runtime import devices, distributed, runs
+from ggl.runtime.archive import read_archive
+from ggl.runtime.console import say
+from ggl.runtime.errors import UserError
+from ggl.runtime.seeds import digest, generator
 from ggl.training import validation
 from ggl.training.checkpoint import check_same_data
 from ggl.training.job import Job, trains_on_crops
+from ggl.training.rewards import Reward
 
 
-def _read_init(options: TrainOptions, folder: Path) -> Adapter | None:
+def _read_init(options: TrainOptions, folder: Path) -> GlassesFile | None:
     if not options.init:
         return None
     kept = folder / runs.INIT
-    init = read_adapter(kept if kept.exists() else options.init)
+    init = read_glasses(kept if kept.exists() else options.init)
     if init.edit.recipe != options.recipe:
         raise UserError(f"--init {options.init} edits another way; add --recipe {init.edit.recipe}")
     return init
@@ -59,7 +59,9 @@ def _wants_lens(options: TrainOptions) -> bool:
     return isinstance(options, SftOptions) and options.lens and options.has_clean_targets
 
 
-def _choose_edit(options: TrainOptions, side: int, init: Adapter | None) -> tuple[PriorFiles, Edit]:
+def _choose_edit(
+    options: TrainOptions, side: int, init: GlassesFile | None
+) -> tuple[PriorFiles, Edit]:
     prior = options.prior or (init.edit.prior if init else None)
     by_steps = isinstance(options, RlOptions) and options.group == 1
     files, edit = usual_edit(
@@ -84,7 +86,7 @@ def _choose_edit(options: TrainOptions, side: int, init: Adapter | None) -> tupl
     return files, edit
 
 
-def _trainable(options: TrainOptions, prior: Prior, edit: Edit, init: Adapter | None) -> Editor:
+def _trainable(options: TrainOptions, prior: Prior, edit: Edit, init: GlassesFile | None) -> Editor:
     source = generator("weights", options.seed)
     if init:
         lora.load(prior.unet, init.lora)
@@ -108,7 +110,9 @@ def _trainable(options: TrainOptions, prior: Prior, edit: Edit, init: Adapter | 
     return Editor(prior, edit, tone.to(prior.device) if tone else None)
 
 
-def _seen(datasets: list[Dataset], with_sources: bool, init: Adapter | None) -> dict[str, Tensor]:
+def _seen(
+    datasets: list[Dataset], with_sources: bool, init: GlassesFile | None
+) -> dict[str, Tensor]:
     seen = {"images": {image_id for data in datasets for image_id in data.ids}}
     if with_sources:
         seen["sources"] = {item.source for data in datasets for item in data.items}
@@ -124,10 +128,10 @@ def prepare(
     listing: Listing | None = None,
     network: Callable[..., Any] | None = None,
 ) -> Job:
-    device = hardware.pick_device(options.device)
-    dtype = hardware.pick_dtype(device, options.precision, training=True)
-    hardware.should_compile(options.compile, device, 0)
-    hardware.keep_freed_memory()
+    device = devices.pick_device(options.device)
+    dtype = devices.pick_dtype(device, options.precision, training=True)
+    devices.should_compile(options.compile, device, 0)
+    devices.keep_freed_memory()
 
     if on_sample := options.data is None and listing is None:
         say("No --data: using the bundled sample and small models. A demonstration, no benchmark.")
@@ -185,7 +189,7 @@ def prepare(
     )  # pixels cost a classifier less
     if trains_on_crops(options, edit):
         heaviest = edit.size
-    micro_batch = options.micro_batch or hardware.micro_batch_for(device, heaviest, training=True)
+    micro_batch = options.micro_batch or devices.micro_batch_for(device, heaviest, training=True)
     job = Job(
         options,
         folder,

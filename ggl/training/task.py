@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ggl.archive import Groups
+from ggl.config import LoopOptions
 from ggl.data.dataset import Batch
-from ggl.settings import LoopOptions
+from ggl.runtime.archive import Groups
 
 # Given a batch and its number, accumulate gradients, call the last argument to apply them,
 # and return the figures to log. Under torchrun each process gets the whole batch and works on

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from ggl import distributed, runs
-from ggl.console import progress
 from ggl.data.degrade import degrade_each
+from ggl.data.pictures import save_sheet
 from ggl.diffusion.noise import Noise
-from ggl.pictures import save_sheet
-from ggl.policy import Policy, choose_policy
+from ggl.glasses.gate import Gate, choose_gate
+from ggl.runtime import distributed, runs
+from ggl.runtime.console import progress
 
 if TYPE_CHECKING:
     from ggl.training.job import Job
@@ -59,7 +59,7 @@ def _scores(job: "Job", count: int, kinds: tuple[str, ...], draw: int = 0) -> Sc
         for start in range(0, len(indices), size):
             images, labels, ids, *_ = job.validation(indices[start : start + size])
             if kinds:
-                images = degrade_each(images, kinds, draw, ids, job.options.hardness)
+                images = degrade_each(images, kinds, draw, ids, job.options.task_difficulty)
             edited = job.editor(images, Noise(0, ids))
             drift = (edited - images).abs().mean((1, 2, 3))
             reward = torch.zeros(len(ids))
@@ -77,7 +77,7 @@ def _scores(job: "Job", count: int, kinds: tuple[str, ...], draw: int = 0) -> Sc
     return _joined([row for part in distributed.gathered(rows) for row in part])
 
 
-def validate(job: "Job") -> tuple[dict[str, float], Policy]:
+def validate(job: "Job") -> tuple[dict[str, float], Gate]:
     def accuracy(logits: Tensor, labels: Tensor) -> float:
         return 100 * int((logits.argmax(1) == labels).sum()) / len(labels)
 
@@ -98,4 +98,4 @@ def validate(job: "Job") -> tuple[dict[str, float], Policy]:
         figures["clean_original"] = accuracy(clean.before, clean.labels)
         figures["clean_accuracy"] = accuracy(clean.after, clean.labels)
         scores = _joined([scores, *[clean] * _draws(job)])
-    return figures, choose_policy(scores.before, scores.after, scores.labels, job.options.policy)
+    return figures, choose_gate(scores.before, scores.after, scores.labels, job.options.policy)

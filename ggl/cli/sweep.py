@@ -1,0 +1,39 @@
+"""ggl sweep"""
+
+from dataclasses import fields
+
+from ggl.cli.flags import parse
+from ggl.config import RlOptions, SftOptions
+from ggl.runtime.console import aligned, say
+from ggl.runtime.errors import UserError
+from ggl.runtime.files import locked, write_csv
+from ggl.studies.sweep import ACCURACY, SweepOptions, grid, plot, score
+from ggl.training.launch import read_options
+
+
+def main(arguments: list[str]) -> None:
+    own_flags = {"--help", "-h", *(f"--{field.name}" for field in fields(SweepOptions))}
+    own: list[str] = []
+    trainers: list[str] = []
+    taker = own
+    for word in arguments:
+        if word.startswith("--") or word in own_flags:
+            taker = own if word.partition("=")[0] in own_flags else trainers
+        taker.append(word)
+    sweep = parse(SweepOptions, own, "ggl sweep")
+    trainers = [word for word in trainers if word != "--resume"]  # it always does
+    options = (
+        read_options(RlOptions, trainers)
+        if sweep.trainer == "rl"
+        else read_options(SftOptions, trainers)
+    )
+    if options.dry_run:
+        raise UserError(f"a sweep has no dry run; time one of its runs with train-{sweep.trainer}")
+    points = grid(sweep, options)
+    with locked(sweep.out):
+        results = [score(point, options, sweep.out) for point in points]
+        results.sort(key=lambda result: (-result[ACCURACY], result["cross-entropy"]))
+        lines = [list(results[0]), *([f"{v:.4g}" for v in result.values()] for result in results)]
+        write_csv(sweep.out / "sweep.csv", lines)
+        plot(results, sweep.out / "sweep.png")
+    say(f"\n{aligned(lines)}\n\nwrote {sweep.out / 'sweep.csv'} and sweep.png")

@@ -1,1 +1,0 @@
-"""One file a command. Each has `main(arguments)`, and none imports another."""

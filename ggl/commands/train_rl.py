@@ -1,8 +1,0 @@
-"""ggl train-rl"""
-
-from ggl.settings import RlOptions
-from ggl.training.launch import read_options, train
-
-
-def main(arguments: list[str]) -> None:
-    train(read_options(RlOptions, arguments))

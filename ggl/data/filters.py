@@ -1,0 +1,26 @@
+"""The resize that editors use, and a Gaussian blur."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+THUMBNAIL = (32, 32)  # all of a whole image that the edit of a tile depends on
+
+
+def resized(images: Tensor, size: Sequence[int]) -> Tensor:
+    if tuple(images.shape[2:]) == tuple(size):
+        return images
+    shrinks = any(new < old for new, old in zip(size, images.shape[2:], strict=True))
+    return F.interpolate(images, size, mode="bilinear", antialias=shrinks)
+
+
+def blurred(images: Tensor, sigma: float) -> Tensor:
+    """A Gaussian blur of `sigma` pixels, with the edges reflected."""
+    radius = min(math.ceil(3 * sigma), min(images.shape[2:]) - 1)
+    offsets = torch.arange(-radius, radius + 1).to(images)
+    line = (-0.5 * (offsets / sigma) ** 2).softmax(0).expand(images.shape[1], 1, 1, -1)
+    padded = F.pad(images, [radius] * 4, mode="reflect")
+    return F.conv2d(F.conv2d(padded, line, groups=len(line)), line.mT, groups=len(line))

@@ -1,0 +1,54 @@
+"""Recognise a data set from its path alone."""
+
+from pathlib import Path
+
+from ggl.data.listing import Listing
+from ggl.data.names import default_name
+from ggl.data.readers import arrays, folders
+from ggl.data.readers.cod10k import cod10k
+from ggl.data.readers.name_files import names_from_file
+from ggl.data.readers.tables import csv_table
+from ggl.runtime.errors import UserError
+
+
+def _recognise(path: Path) -> Listing:
+    listing = csv_table(path) or arrays.cifar_c(path) or arrays.npz_files(path)
+    if listing:
+        return listing
+    if path.is_file():
+        raise UserError(f"--data {path} isn't a data set; give a folder, a .csv or an .npz file")
+    for reader in (arrays.mnist, arrays.cifar10, folders.corruption_folders, cod10k):
+        if listing := reader(path):
+            return listing
+    children = folders.subfolders(path)
+    if len(children) == 1 and not folders.split_named(children[0].name):
+        wrapped = children[0]  # an archive unpacked into a folder of its own
+        if folders.subfolders(wrapped) or any(wrapped.glob("*.np[yz]")):
+            return _recognise(wrapped)
+    return folders.class_folders(path)
+
+
+def _check_splits_agree(listing: Listing) -> None:
+    by_split = [{item.label for item in items} for items in listing.splits.values()]
+    spellings: dict[str, str] = {}
+    for label in sorted(listing.names):
+        other = spellings.setdefault(label.casefold(), label)
+        if other != label and not any({label, other} <= labels for labels in by_split):
+            raise UserError(f"the splits spell a class as both {other} and {label}; rename one")
+
+
+def discover(path: Path, class_names: Path | None = None, download: bool = False) -> Listing:
+    if download:
+        arrays.download(path)
+    if not path.exists():
+        raise UserError(f"--data {path} does not exist; check the path")
+    listing = _recognise(path.resolve())
+    if not any(listing.splits.values()):
+        raise UserError(f"--data {path} holds no images; check the path")
+    for label in {item.label for items in listing.splits.values() for item in items}:
+        if label not in listing.names:
+            listing.names[label] = default_name(label)
+    _check_splits_agree(listing)
+    if class_names:
+        listing.names |= names_from_file(class_names, [label.id for label in listing.classes])
+    return listing

@@ -1,0 +1,104 @@
+"""Class-name files: a table of ids and names, a list of names, or the same as JSON."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from ggl.data.listing import class_key
+from ggl.data.names import WORDNET_ID
+from ggl.data.readers.tables import heading, read_text, tidy
+from ggl.runtime.errors import UserError
+
+_NAME_HEADINGS = ("name", "classname", "labelname", "description", "label", "class")
+_ID_HEADINGS = ("id", "classid", "labelid", "wnid", "folder", "index", "label", "class", "")
+_PAIR = re.compile(r"""["']?([^\s,;:=|"']+)["']?(\s*[\s,;:=|]\s*)(.+)""")
+
+Pairs = list[tuple[str, str]]
+
+
+def _unquoted(text: str) -> str:
+    quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
+    return text[1:-1] if quoted else text
+
+
+def _from_json(path: Path, text: str) -> Pairs | list[str]:
+    try:
+        found = json.loads(text)
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}); fix it") from error
+    names = list(found.values()) if isinstance(found, dict) else found
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise UserError(f"{path} must hold a list of names, or an object from id to name")
+    return list(found.items()) if isinstance(found, dict) else names
+
+
+def _under_headings(text: str) -> Pairs:
+    """The id and name columns of a table that has both, in any order and among any others."""
+    for delimiter in "\t;,|":
+        rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        for row in rows:
+            heads = [heading(cell) for cell in row]
+            name = next((heads.index(h) for h in _NAME_HEADINGS if h in heads), None)
+            ids = [heads.index(h) for h in _ID_HEADINGS if h in heads and heads.index(h) != name]
+            if name is not None and ids:
+                return [(r[ids[0]], r[name]) for r in rows if len(r) > max(ids[0], name)]
+    return []
+
+
+def _from_lines(path: Path, text: str, wanted: set[str]) -> Pairs | list[str]:
+    lines = [line.strip(" \t,;") for line in text.splitlines()]
+    lines = [line for line in lines if tidy(_unquoted(line)) and not line.startswith("#")]
+    pairs = []
+    for match in filter(None, map(_PAIR.fullmatch, lines)):
+        label, separator, name = match.groups()
+        if class_key(tidy(label)) in wanted:
+            if name == _unquoted(name) and any(d in separator and d in name for d in "\t;,|"):
+                raise UserError(f"{path} has extra cells in '{match[0]}'; head its columns id,name")
+            pairs.append((label, _unquoted(name)))
+    return pairs or [_unquoted(line) for line in lines]
+
+
+def _check_order(path: Path, pairs: Pairs) -> None:
+    """Position alone pairs names with ids only where the ids say nothing themselves."""
+    for label, name in pairs:
+        if not (label.isdecimal() or WORDNET_ID.fullmatch(label)):
+            raise UserError(f"{path} doesn't say which line is class {label}; write {label},NAME")
+        if re.fullmatch(r"\d+\s*[,;\t:].*|.*[,;\t]\s*\d+", name):
+            raise UserError(f"'{name}' in {path} starts with no class id; write lines as id,name")
+
+
+def names_from_file(path: Path, ids: Sequence[str]) -> dict[str, str]:
+    """A name for each id. A file of names alone must list them in the order of `ids`."""
+    if not path.is_file():
+        raise UserError(f"--class-names {path} does not exist; check the path")
+    text, by_key = read_text(path), {class_key(label): label for label in ids}
+    try:
+        if path.suffix.lower() == ".json":
+            entries = _from_json(path, text)
+        else:
+            entries = _under_headings(text) or _from_lines(path, text, set(by_key))
+    except csv.Error as error:
+        raise UserError(f"can't read {path} ({error}); fix its quotes") from error
+    pairs = [entry for entry in entries if isinstance(entry, tuple)]
+    if not pairs:
+        if len(entries) != len(ids):
+            raise UserError(
+                f"{path} has {len(entries)} names for {len(ids)} classes; "
+                "give one a class with no heading, or write each line as id,name"
+            )
+        pairs = list(zip(ids, map(str, entries), strict=True))
+        _check_order(path, pairs)
+    names: dict[str, str] = {}
+    for key, name in pairs:
+        label = by_key.get(class_key(tidy(key)))
+        if label and tidy(name).isdecimal() and not label.isdecimal():
+            raise UserError(f"{path} gives class {label} a number for a name; write {label},NAME")
+        if label and names.setdefault(label, tidy(name)) != tidy(name):
+            raise UserError(f"{path} names class {label} twice; keep one line")
+    for label in ids:
+        if not names.get(label):
+            raise UserError(f"{path} has no name for class {label}; add the line {label},NAME")
+    return names

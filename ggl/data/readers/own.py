@@ -1,0 +1,97 @@
+"""A caller's torch Dataset of (image, label), as a data set like any other."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from threading import Lock
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import IterableDataset, Subset
+
+from ggl.data.dataset import as_pixels, content_id
+from ggl.data.images import upright
+from ggl.data.listing import Item, Listing
+from ggl.data.names import default_name
+from ggl.runtime.console import progress
+from ggl.runtime.errors import UserError
+
+_MOST_CLASSES = 100_000
+
+
+def _is_picture(shape: tuple[int, ...]) -> bool:
+    return len(shape) > 1 and shape[2:] in ((), (3,), (4,))
+
+
+def _pixels(image: object, where: str) -> np.ndarray:
+    if isinstance(image, Image.Image):
+        return np.asarray(upright(image))
+    if isinstance(image, Tensor) and image.ndim == 3 and len(image) in (1, 3) and image.numel():
+        if image.dtype == torch.uint8:
+            return image.expand(3, -1, -1).permute(1, 2, 0).cpu().numpy()
+        if image.min() > -0.01 and image.max() < 1.01:
+            return as_pixels(image.expand(3, -1, -1))
+        raise UserError(f"{where} has values outside [0, 1]; normalise inside the classifier")
+    if isinstance(image, np.ndarray) and image.dtype == np.uint8 and _is_picture(image.shape):
+        return _pixels(Image.fromarray(image), where)
+    found = f"{type(image).__name__} {list(getattr(image, 'shape', ()))}"
+    raise UserError(
+        f"{where} is {found}; give a PIL image, a [3, H, W] tensor or a uint8 [H, W, 3] array"
+    )
+
+
+class _Rows:
+    def __init__(self, dataset: Any, name: str) -> None:
+        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
+            raise UserError(f"{type(dataset).__name__} can't be indexed; give a map-style Dataset")
+        if not len(dataset):
+            raise UserError(f"the {name} Dataset is empty; give one with images")
+        self.dataset, self.name = dataset, name
+        self._lock = Lock()  # we decode in threads, which a Dataset needn't expect
+
+    def read(self, row: int) -> tuple[np.ndarray, int]:
+        where = f"item {row} of the {self.name} Dataset"
+        with self._lock:
+            pair = self.dataset[row]
+        try:
+            image, label = pair
+            number = operator.index(label)
+        except (TypeError, ValueError):
+            raise UserError(f"{where} is not (image, whole number); return that pair") from None
+        if not 0 <= number < _MOST_CLASSES:
+            raise UserError(f"{where} has label {number}; number the classes from 0, as logits are")
+        return _pixels(image, where), number
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        return self.read(row)[0]
+
+    def items(self) -> list[Item]:
+        found = []
+        with progress("reading labels", len(self.dataset)) as bar:
+            for row in range(len(self.dataset)):
+                pixels, label = self.read(row)
+                found.append(Item(self.name, str(label), content_id(pixels), array=self, row=row))
+                bar.update()
+        return found
+
+
+def _class_names(dataset: object) -> Sequence[str] | None:
+    """torchvision's convention, which random_split hides."""
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    return getattr(dataset, "classes", None)
+
+
+def own_listing(splits: Mapping[str, Any], classes: Sequence[str] | None = None) -> Listing:
+    """Classes are numbered as the labels are, so that class N is a classifier's logit N."""
+    items = {name: _Rows(dataset, name).items() for name, dataset in splits.items()}
+    count = 1 + max(int(item.label) for split in items.values() for item in split)
+    classes = _class_names(next(iter(splits.values()))) if classes is None else classes
+    if classes is None:
+        return Listing("torch Dataset", items, dict.fromkeys(map(str, range(count))))
+    if count > len(classes):
+        raise UserError(f"a label is {count - 1}, but {len(classes)} classes are named; fix one")
+    names = {str(i): default_name(str(name)) or str(name) for i, name in enumerate(classes)}
+    return Listing("torch Dataset", items, dict(names))

@@ -1,0 +1,1 @@
+"""Modules that map images to images, without a label."""

@@ -1,0 +1,1 @@
+"""A trained editor with its gate, and the file that holds them."""

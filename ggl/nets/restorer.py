@@ -1,0 +1,114 @@
+"""A small U-Net that redraws a photo at its own size, advised by the prior's edit of a small copy.
+
+It reads and writes the bands of a Laplacian pyramid. Each is scaled by its own loudness, so that
+faint or blurred detail arrives as strong as any other.
+"""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ggl.data.filters import THUMBNAIL, resized
+
+_WIDTHS = (32, 64, 96, 128)  # at 1/2 to 1/16 of the image's size
+_CONTEXT = 64
+_ADVISED_LEVEL = 2
+_MULTIPLE = 2 ** len(_WIDTHS)
+
+
+def _conv(inputs: int, outputs: int, side: int) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, side, padding=side // 2)
+
+
+def _zeroed(layer: nn.Module) -> nn.Module:
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    return layer
+
+
+def _packed(x: Tensor) -> Tensor:
+    return F.pixel_unshuffle(x, 2).contiguous(memory_format=torch.channels_last)
+
+
+class _Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.first, self.second = _conv(width, width, 3), _conv(width, width, 3)
+        self.dials = _zeroed(nn.Linear(_CONTEXT, 2 * width))
+        self.first.weight.data *= 2  # keeps the variance through the activation
+
+    def forward(self, h: Tensor, context: Tensor) -> Tensor:
+        gain, offset = self.dials(context)[..., None, None].chunk(2, 1)
+        return h + self.second(F.silu(torch.addcmul(offset, self.first(h), 1 + gain)))
+
+
+class Lens(nn.Module):
+    """Starts as the identity."""
+
+    def __init__(self, seed: int = 0) -> None:
+        super().__init__()
+        each, widths = nn.ModuleList, list(enumerate(_WIDTHS))
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(seed)
+            self.context = nn.Linear(6 + 3 * len(_WIDTHS), _CONTEXT)
+            self.read = each(_conv(24, width, 1 if level else 3) for level, width in widths)
+            self.advice = _zeroed(_conv(12, _WIDTHS[_ADVISED_LEVEL], 3))
+            self.shrink = each(nn.Conv2d(a, b, 2, 2) for a, b in pairwise(_WIDTHS))
+            self.down = each(map(_Block, _WIDTHS))
+            self.summarise = each(nn.Linear(width, _CONTEXT) for width in _WIDTHS)
+            self.middle = _Block(_WIDTHS[-1])
+            self.enlarge = each(_conv(b, a, 1) for a, b in pairwise(_WIDTHS))
+            self.up = each(map(_Block, _WIDTHS))
+            self.write = each(_zeroed(_conv(w, 16, 3 if level < 2 else 1)) for level, w in widths)
+            self.exposure = _zeroed(nn.Linear(_CONTEXT, 2))
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def _network(
+        self, inputs: list[Tensor], statistics: Tensor, advice: Tensor | None
+    ) -> tuple[list[Tensor], Tensor]:
+        """What to add at each level, coarsest first; and a gain and an offset for the whole."""
+        context, skips = F.silu(self.context(statistics)), list[Tensor]()
+        for level, x in enumerate(inputs):
+            h = self.read[level](_packed(x))
+            if level:
+                h = h + self.shrink[level - 1](skips[-1])
+            if level == _ADVISED_LEVEL and advice is not None:
+                h = h + self.advice(_packed(resized(advice, x.shape[2:])))
+            skips.append(self.down[level](h, context))
+            context = context + 0.5 * F.silu(self.summarise[level](skips[-1].abs().mean((2, 3))))
+        h, outputs = self.middle(skips.pop(), context), []
+        for level in reversed(range(len(inputs))):
+            if level < len(skips):
+                h = F.interpolate(self.enlarge[level](h), scale_factor=2, mode="bilinear")
+                h = h + skips[level]
+            h = self.up[level](h, context)
+            outputs.append(F.pixel_shuffle(self.write[level](h), 2).float())
+        return outputs, self.exposure(context).float()
+
+    def forward(
+        self, whole: Tensor, tiles: Tensor, change: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        """`whole` is the photo that each tile is from, and `change` what the prior did to it."""
+        small, (height, width) = resized(whole, THUMBNAIL), tiles.shape[2:]
+        mean = small.mean((2, 3), keepdim=True)
+        spread = (small - mean).square().mean((1, 2, 3), keepdim=True).sqrt() + 0.005
+        margins = (0, -width % _MULTIPLE, 0, -height % _MULTIPLE)
+        levels = [F.pad((tiles - mean) / spread, margins, mode="replicate")]
+        for _ in _WIDTHS:
+            levels.append(resized(levels[-1], [side // 2 for side in levels[-1].shape[2:]]))
+        bands = [fine - resized(coarse, fine.shape[2:]) for fine, coarse in pairwise(levels)]
+        loudness = [band.abs().mean((2, 3), keepdim=True) + 0.002 / spread for band in bands]
+        bands = [0.6 * b / x.mean(1, keepdim=True) for b, x in zip(bands, loudness, strict=True)]
+        scales = torch.cat([spread.expand_as(mean), *loudness], 1)
+        statistics = torch.cat([4 * mean - 2, scales.log() + 2], 1).flatten(1)
+        inputs = [torch.cat(pair, 1) for pair in zip(levels, bands, strict=False)]
+        with torch.autocast(tiles.device.type, dtype, enabled=dtype != torch.float32):
+            advice = None if change is None else 30 * change
+            outputs, exposure = self._network(inputs, statistics, advice)
+        added = 2 * outputs[0][:, :3]  # the coarsest level has the most to move
+        for output, band in zip(outputs, reversed(bands), strict=True):
+            added = resized(added, band.shape[2:]) + output[:, :3] + output[:, 3:] * band
+        gain, offset = exposure[..., None, None].chunk(2, 1)
+        return tiles + 0.05 * (added + gain * levels[0] + offset)[..., :height, :width]

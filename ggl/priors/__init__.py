@@ -1,0 +1,1 @@
+"""Frozen diffusion models: loading them, their codecs and prompts, and LoRA."""

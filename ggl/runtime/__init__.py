@@ -1,0 +1,1 @@
+"""Errors, files, run folders, the hub, devices, processes, the console and seeds."""
