@@ -2,48 +2,34 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any
 
 from torch import nn
 from torch.utils.data import Dataset
 
-from ggl.config import DeviceOptions, EvaluateOptions, RlOptions, SftOptions
+from ggl.config import EvaluateConfig, RlConfig, SftConfig
 from ggl.data.listing import Listing
 from ggl.data.readers.own import own_listing
-from ggl.evaluation import table
-from ggl.runtime import runs
+from ggl.evaluation import evaluate as evaluation
 from ggl.runtime.errors import UserError
-from ggl.training import launch
+from ggl.runtime.records import updated
+from ggl.training.settings import resolve
+from ggl.training.train import train
 
 Data = str | Path | Dataset | None
 Model = str | Callable[..., Any] | None  # a name, or from images in [0, 1] to logits
-T = TypeVar("T", bound=DeviceOptions)
 
 
-def _typed(kind: type[T], settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings as the command line would give them."""
-    types: dict[str, Any] = {field.name: field.type for field in fields(kind)}
-    typed = {}
+def _given(settings: dict[str, Any]) -> dict[str, Any]:
+    """As the command line would give them: None is left out, and no_base=True is base=False."""
+    given = {}
     for name, value in settings.items():
-        if name not in types:
-            raise UserError(f"there is no setting {name}; see the command's --help")
-        wanted, inner = types[name], get_args(types[name])
-        if value is None:
-            continue
-        if get_origin(wanted) is tuple:
-            value, wanted = (value,) if isinstance(value, str | int) else tuple(value), inner[0]
-        elif Path in inner:
-            value = Path(value)
-        elif isinstance(value, Path) or name == "device":
-            value = str(value)
-        choices = get_args(wanted) if get_origin(wanted) is Literal else None
-        for each in value if isinstance(value, tuple) else [value]:
-            if choices and each not in choices:
-                raise UserError(f"no {name} {each!r}; choose from {', '.join(choices)}")
-        typed[name] = value
-    return typed
+        if name.startswith("no_"):
+            name, value = name.removeprefix("no_"), not value
+        if value is not None:
+            given[name] = str(value) if name == "device" else value
+    return given
 
 
 @contextmanager
@@ -74,7 +60,7 @@ def _listing(split: str, data: Data, classes: Sequence[str] | None, **more: Data
 
 
 def _train(
-    kind: type[SftOptions] | type[RlOptions],
+    kind: type[SftConfig | RlConfig],
     data: Data,
     classifier: Model,
     validation: Dataset | None,
@@ -82,13 +68,8 @@ def _train(
     settings: dict[str, Any],
 ) -> Path:
     with _own_parts(data, classifier, settings) as network:
-        given = _typed(kind, settings)
-        has_length = any(length in given for length in runs.LENGTHS)
-        start = given.get("recipe"), given.get("out"), given.get("resume", False)
-        defaults = launch.starting_options(kind, *start, data is not None, has_length)
-        options = launch.completed(kind(**vars(defaults) | given), on_sample=data is None)  # type: ignore[arg-type]
-        assert isinstance(options, SftOptions | RlOptions)
-        return launch.train(options, _listing("train", data, classes, val=validation), network)
+        config = resolve(kind, _given(settings), has_dataset=data is not None)
+        return train(config, _listing("train", data, classes, val=validation), network)
 
 
 def train_sft(
@@ -100,7 +81,7 @@ def train_sft(
     **settings: Any,
 ) -> Path:
     """Train glasses by backpropagation, and return the run's folder."""
-    return _train(SftOptions, data, classifier, validation, classes, settings)
+    return _train(SftConfig, data, classifier, validation, classes, settings)
 
 
 def train_rl(
@@ -111,10 +92,10 @@ def train_rl(
     classes: Sequence[str] | None = None,
     **settings: Any,
 ) -> Path:
-    """Train glasses by PPO, and return the run's folder. `reward` may be a module's function."""
+    """Train glasses from rewards, and return the run's folder. `reward` may be a function."""
     if callable(reward := settings.get("reward")):  # the run keeps its name, so that it can resume
         settings["reward"] = f"{reward.__module__}:{getattr(reward, '__qualname__', reward)}"
-    return _train(RlOptions, data, classifier, validation, classes, settings)
+    return _train(RlConfig, data, classifier, validation, classes, settings)
 
 
 def evaluate(
@@ -128,7 +109,7 @@ def evaluate(
     """Write the report, and return the rows of results.json by name."""
     paths = [str(path) for path in ([run] if isinstance(run, str | Path) else run)]
     with _own_parts(data, classifier, settings) as network:
-        options = EvaluateOptions(**_typed(EvaluateOptions, settings))
-        options.check()
-        rows = table.evaluate(paths, options, _listing("test", data, classes), network)
+        config = updated(EvaluateConfig(), _given(settings))
+        config.check()
+        rows = evaluation.evaluate(paths, config, _listing("test", data, classes), network)
     return {row["name"]: row for row in rows}

@@ -1,4 +1,5 @@
 import json
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,10 @@ import tiny
 import torch
 
 from ggl.cli import main
+from ggl.cli.flags import read_config
+from ggl.config import RlConfig, SftConfig
+from ggl.training.objective import Progress
+from ggl.training.train import assemble
 
 torch.set_num_threads(1)  # the models are too small to share between threads
 
@@ -105,3 +110,17 @@ def rows():
         }
 
     return read
+
+
+def assembled(trainer, *flags):
+    """A run that is ready to fit, in a new folder."""
+    folder = Path(tempfile.mkdtemp(dir="."))
+    kind = {"sft": SftConfig, "rl": RlConfig}[trainer]
+    return assemble(read_config(kind, words([*flags, "--out", folder])), folder)
+
+
+def first_gradient(trainer, *flags):
+    """With the update's metrics. No step is taken, so several epochs add up their gradients."""
+    loop = assembled(trainer, *flags)
+    metrics = loop.objective.update(loop.batch(0), Progress(0, 0.0), lambda: None)
+    return torch.cat([p.grad.flatten() for p in loop.weights.values()]), metrics

@@ -6,15 +6,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from test_training import first_gradient
+from conftest import first_gradient
 from tiny import assert_close
 
 import ggl as library
 from ggl.classifiers import functions
 from ggl.data.listing import Class
 from ggl.diffusion.noise import Noise
-from ggl.editors.editor import Editor
-from ggl.editors.gains import Tone, details
+from ggl.editors.diffusion import DiffusionEditor
+from ggl.editors.editor import Whole
+from ggl.editors.gains import Gains, details
 from ggl.glasses.file import read_glasses
 from ggl.training import ppo
 from ggl.training.subspace import Subspace
@@ -146,14 +147,13 @@ def test_a_flat_image_can_still_be_explored():
     )
 
 
-def test_the_focus_starts_as_the_identity_and_can_undo_and_sharpen():
-    tone, images, change = Tone(), torch.rand(2, 3, 16, 16), torch.randn(2, 3, 16, 16)
-    tone.add_focus()
-    assert torch.equal(tone.refocused(images, images, change), change)
-    tone.focus.data[0] = 100
-    assert not tone.refocused(images, images, change).any()
-    tone.focus.data[-1] = 0.1
-    sharpening = tone.refocused(images, images, change)
+def test_the_detail_gains_start_as_the_identity_and_can_undo_and_sharpen():
+    gains, images, change = Gains(detail=True), torch.rand(2, 3, 16, 16), torch.randn(2, 3, 16, 16)
+    assert torch.equal(gains.adjust(images, change, Whole.of(images)), change)
+    gains.detail.data[0] = 100
+    assert not gains.adjust(images, change, Whole.of(images)).any()
+    gains.detail.data[-1] = 0.1
+    sharpening = gains.adjust(images, change, Whole.of(images))
     assert (
         torch.cosine_similarity(sharpening.flatten(1), details(images)[-1].flatten(1)).min() > 0.999
     )
@@ -179,7 +179,7 @@ def test_rewards_alone_teach_more_contrast_and_the_anchor_holds_it_back(ggl, box
     images, spreads = 0.4 + 0.2 * torch.rand(4, 3, 16, 16), []
     for run, weight in (("free", 0), ("anchored", 10)):
         ggl("train-rl", box, flags, f"--kl-weight {weight} --out {run}")
-        spreads.append(library.load(run, "cpu")(images).std())
+        spreads.append(library.load(run, "cpu", policy="always")(images).std())
     assert spreads[0] > 1.5 * spreads[1]
 
 
@@ -198,7 +198,12 @@ def test_init_continues_from_other_glasses(ggl, small, colours, order):
     ggl(f"train-{order[0]}", small, "--updates 3 --lr 0.05 --out first")
     ggl(f"train-{order[1]} --data {colours} --init first --updates 1 --lr 1e-9 --out second")
     images = torch.rand(2, 3, 16, 16)
-    assert_close(*(library.load(run, "cpu", torch.float32)(images) for run in ("second", "first")))
+    assert_close(
+        *(
+            library.load(run, "cpu", torch.float32, policy="always")(images)
+            for run in ("second", "first")
+        )
+    )
     assert read_glasses("second").classifier.same_as(read_glasses("first").classifier)
     Path("first").rename("gone")
     ggl("train-" + order[1], "--out second --resume --updates 2")
@@ -207,13 +212,13 @@ def test_init_continues_from_other_glasses(ggl, small, colours, order):
 
 @pytest.mark.parametrize("trainer", ["sft", "rl"])
 def test_the_oracle_fades_to_nothing_and_never_reaches_a_test(ggl, latent, trainer, monkeypatch):
-    scales, eps_fn = [], Editor.eps_fn
+    scales, eps_fn = [], DiffusionEditor.eps_fn
 
-    def spy(self, count, prompts=None):
-        scales.append(prompts.guidance if prompts else 0)
-        return eps_fn(self, count, prompts)
+    def spy(self, count, context):
+        scales.append(context.guidance if context.prompts else 0)
+        return eps_fn(self, count, context)
 
-    monkeypatch.setattr(Editor, "eps_fn", spy)
+    monkeypatch.setattr(DiffusionEditor, "eps_fn", spy)
     flags = "--prompt oracle --anneal --guidance 4 --steps 3 --updates 5 --validations 1"
     ggl(f"train-{trainer}", latent, flags, "--out run")
     ggl("evaluate run")

@@ -166,7 +166,7 @@ def test_the_real_lora_lists(shared, name, layers, steps):
     save_file(tensors, "lora.safetensors")
     adapter = read_glasses("lora.safetensors")
     PriorFiles(str(shared / "formats/sd15")).check_lora(adapter.lora)
-    assert (len(adapter.lora), adapter.edit.steps) == (3 * layers, steps)
+    assert (len(adapter.lora), adapter.config.steps) == (3 * layers, steps)
 
 
 @pytest.mark.parametrize(

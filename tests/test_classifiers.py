@@ -14,6 +14,7 @@ from ggl.classifiers.classifier import load_classifier
 from ggl.classifiers.probe import fit_head
 from ggl.classifiers.spec import ClassifierSpec
 from ggl.data.listing import Class
+from ggl.training.queries import Queries
 from ggl.training.rewards import Reward, class_score
 
 CLASSES = [Class(name, name) for name in COLOURS]
@@ -147,7 +148,7 @@ def test_the_reward_is_the_change_less_lpips_and_is_clamped(monkeypatch):
     )
 
     def reward(gain, weight):
-        return Reward("logit", lambda x: gain * x[:, :, 0, 0], weight, "cpu")(
+        return Reward("logit", lambda x: gain * x[:, :, 0, 0], weight, "cpu", Queries())(
             edited, originals, labels
         )
 

@@ -49,10 +49,10 @@ def test_two_processes_match_one(ggl, small, colours, rows, metrics):
     for run in ("sft", "rl", "paper", "replayed"):
         saved = [load_file(f"{out}/{run}/checkpoint.safetensors") for out in ("one", "two")]
         names = [name for name in saved[0] if name.startswith("exp_avg/")]  # the gradients' mean
-        assert_close(*(torch.cat([each[n].flatten() for n in names]) for each in saved), 2e-2)
+        assert_close(*(torch.cat([each[n].flatten() for n in names]) for each in saved), 1e-3)
         for key in ("queries", "validation_accuracy", "reward", "loss"):
             expected = metrics(f"one/{run}", key)
-            assert metrics(f"two/{run}", key) == pytest.approx(expected, rel=1e-2, abs=1e-3)
+            assert metrics(f"two/{run}", key) == pytest.approx(expected, rel=1e-3, abs=1e-4)
     tables = [rows(f"{out}/table") for out in ("one", "two")]
     for row in (row for table in tables for row in table.values()):
         del row["ms_per_image"]

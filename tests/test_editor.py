@@ -5,32 +5,38 @@ import torch
 from tiny import assert_close
 
 import ggl
+from ggl.config import EditorOptions
 from ggl.diffusion.noise import Noise
-from ggl.editors.editor import Editor
-from ggl.editors.gains import Tone
+from ggl.diffusion.sampler import sample
+from ggl.editors.building import diffusion_editor, tiled
+from ggl.editors.choice import usual_config
+from ggl.editors.editor import Context, Whole
+from ggl.editors.gains import Gains
 from ggl.glasses.gate import Gate, choose_gate
 from ggl.priors import lora
-from ggl.recipes import default_edit
+from ggl.recipes import METHODS
 
 
-def editor_for(folder, recipe, **changes):
+def editor_for(folder, recipe, kind=None, **changes):
     prior = ggl.load_prior(folder, "cpu", torch.float32)
-    return Editor(prior, replace(default_edit(str(folder), 16, recipe), **changes))
+    config = usual_config(EditorOptions(prior=str(folder), method=METHODS[recipe]), 16)
+    config = replace(kind(**vars(config)) if kind else config, **changes)
+    return tiled(diffusion_editor(config, prior, torch.Generator().manual_seed(0)))
 
 
 def with_lora(editor):
-    lora.attach(editor.prior.unet, "wide", 2, torch.Generator().manual_seed(0))
-    for layer in lora.layers(editor.prior.unet).values():
+    lora.attach(editor.unwrapped.unet, "wide", 2, torch.Generator().manual_seed(0))
+    for layer in lora.layers(editor).values():
         layer.up.data.normal_(0, 0.05)
     return editor
 
 
-def edit(editor, images, **options):
-    return editor(images, Noise(0, range(len(images))), **options)
+def edit(editor, images):
+    return editor.edit(images, Context(Noise(0, range(len(images)))))
 
 
 def gradient(editor, loss):
-    factors = [p for p in editor.prior.unet.parameters() if p.requires_grad]
+    factors = [p for p in editor.unwrapped.unet.parameters() if p.requires_grad]
     return torch.cat([g.flatten() for g in torch.autograd.grad(loss, factors)])
 
 
@@ -46,7 +52,7 @@ def test_restore_is_one_noiseless_prediction_of_the_clean_image(ddpm):
 def test_restore_loses_nothing_to_the_vae_or_the_working_size(sd, shape):
     editor, images = editor_for(sd, "restore"), torch.rand(2, 3, *shape)
     assert (edit(editor, images) - images).abs().max() > 1e-3
-    editor.unet = lambda x, t, context: torch.zeros_like(x)
+    editor.run_unet = lambda x, t, context: torch.zeros_like(x)
     assert_close(edit(editor, images), images)
 
 
@@ -77,22 +83,28 @@ def test_recomputing_activations_gives_the_same_gradient(sd):
 
 def test_truncation_is_the_gradient_of_the_last_steps(sd):
     editor, images = with_lora(editor_for(sd, "paper")), torch.rand(1, 3, 16, 16)
-    truncated = gradient(editor, edit(editor, images, last_steps=2).sum())
-    noise = Noise(0, [0])
-    start = editor.start(images, noise)
-    halfway = list(editor.steps(start.x, noise))[1].x_next.detach()
-    editor.times = editor.times[2:]
-    *_, last = editor.steps(halfway, noise)
-    assert_close(truncated, gradient(editor, editor.finish(start, last.x_next).clamp(0, 1).sum()))
+    editor.last_steps = 2
+    truncated = gradient(editor, edit(editor, images).sum())
+    context = Context(Noise(0, [0]))
+    start, eps_fn = editor.start(images, context), editor.eps_fn(1, context)
+    x = start.x
+    for times in (editor.times[:3], editor.times[2:]):
+        *_, last = sample(eps_fn, editor.prior.schedule, x.detach(), times, 0.0, context.noise)
+        x = last.x_next
+    assert_close(truncated, gradient(editor, editor.decode(x, start).clamp(0, 1).sum()))
 
 
-def test_the_tone_starts_as_the_identity_and_learns_to_undo_low_contrast():
-    tone = Tone(torch.Generator().manual_seed(0))
+def test_the_gains_start_as_the_identity_and_learn_to_undo_low_contrast():
+    network = Gains(torch.Generator().manual_seed(0))
+
+    def tone(images):
+        return network.expose(images, Whole.of(images))
+
     clean = torch.nn.functional.interpolate(torch.rand(16, 3, 4, 4), 16, mode="bilinear")
     gains = torch.linspace(0.15, 1, 16).view(-1, 1, 1, 1)
     faded = torch.lerp(clean.mean((2, 3), keepdim=True), clean, gains)
     assert torch.equal(tone(faded), faded)
-    optimiser = torch.optim.Adam(tone.parameters(), 5e-3)
+    optimiser = torch.optim.Adam(network.parameters(), 5e-3)
     for _ in range(150):
         optimiser.zero_grad()
         (error := (tone(faded) - clean).abs().mean()).backward()

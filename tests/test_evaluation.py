@@ -181,7 +181,7 @@ def test_the_interval_matches_theory_and_copies_of_a_source_do_not_narrow_it():
 
 
 def test_loaded_glasses_edit_any_size_and_skip_gated_out_images(run):
-    replace(read_glasses(run), policy=Gate("gate", 0.9)).save(Path("gated.safetensors"))
+    replace(read_glasses(run), gate=Gate("gate", 0.9)).save(Path("gated.safetensors"))
     glasses = library.load("gated.safetensors", dtype=torch.float32)
     images = torch.rand(3, 3, 21, 34, dtype=torch.float64)
     edited = glasses(images)

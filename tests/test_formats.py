@@ -3,6 +3,7 @@
 import json
 import shutil
 import tarfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -17,10 +18,11 @@ from ggl.runtime.runs import FORMAT
 # The run with a lens started with all but six channels at zero, so that its files compress.
 RUNS = [(1, "sft"), (1, "rl"), (2, "sft"), (2, "rl")]
 RUNS += [(3, "lens"), (3, "fine"), (3, "rl"), (3, "paper")]
+ON_CROPS = [(2, "sft"), (3, "lens"), (3, "fine")]  # these continue under another loss
 
 
 @pytest.mark.parametrize(("version", "run"), RUNS)
-def test_an_earlier_run_edits_and_resumes_as_it_did(ggl, version, run, metrics):
+def test_an_earlier_run_edits_as_it_did_and_resumes(ggl, version, run, metrics):
     fixtures = Path(__file__).parent / "fixtures"
     for model in ("prior", "vit"):
         shutil.copytree(fixtures / "format-1" / model, model)
@@ -37,11 +39,16 @@ def test_an_earlier_run_edits_and_resumes_as_it_did(ggl, version, run, metrics):
     expected = load_file("expected.safetensors")
 
     def edited(path):
-        return library.load(path, "cpu", torch.float32)(expected["images"])
+        return library.load(path, "cpu", torch.float32, policy="always")(expected["images"])
 
     assert_close(edited(run), expected[run])
+    stored = load_file(f"{run}/checkpoint.safetensors")
     ggl(f"train-{config['trainer']} --out {run} --resume --updates {updates} --device cpu")
-    change = edited(f"{run}/last.safetensors") - expected[run]
-    assert_close(change, expected[f"{run} resumed"] - expected[run], 0.05)
+    if (version, run) not in ON_CROPS:
+        change = edited(f"{run}/last.safetensors") - expected[run]
+        assert_close(change, expected[f"{run} resumed"] - expected[run], 0.05)
+    resumed = load_file(f"{run}/checkpoint.safetensors")
+    before, after = ([int(x) for n, x in s.items() if "step/" in n] for s in (stored, resumed))
+    assert before and Counter(steps + 2 for steps in before) <= Counter(after)  # it went on
     assert json.loads(Path(run, "config.json").read_text())["format"] == FORMAT
     assert len(metrics(run, "images_per_second")) == updates

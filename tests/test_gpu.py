@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from test_training import first_gradient
+from conftest import first_gradient
 from tiny import assert_close
 
 import ggl as library

@@ -168,11 +168,11 @@ def test_a_denoiser_learns_and_is_no_prior(ggl, refused, colours, metrics):
 
 def test_a_resumed_prior_equals_an_uninterrupted_one(ggl, colours, monkeypatch):
     from ggl.cli import main
-    from ggl.lab.training import PriorTask
+    from ggl.training.batches import Batches
 
     command = f"train-prior --data {colours} --kind time --size 8 --width 4 --batch 4 --updates 4"
     ggl(command, "--validations 1 --out whole")
-    batch = PriorTask.batch
+    batch = Batches.__call__
 
     def interrupted(self, update):
         if update == 2:
@@ -180,7 +180,7 @@ def test_a_resumed_prior_equals_an_uninterrupted_one(ggl, colours, monkeypatch):
         return batch(self, update)
 
     with monkeypatch.context() as patch:
-        patch.setattr(PriorTask, "batch", interrupted)
+        patch.setattr(Batches, "__call__", interrupted)
         assert main([*command.split(), "--validations", "1", "--out", "parts"]) == 130
     ggl("train-prior --resume --out parts")
     whole, parts = (load_file(f"{run}/prior.safetensors") for run in ("whole", "parts"))

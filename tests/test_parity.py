@@ -10,13 +10,19 @@ from transformers import CLIPTextModel, CLIPTokenizer
 import ggl
 from ggl.config import CIFAR_PRIOR
 from ggl.diffusion.noise import Noise
-from ggl.editors.editor import Editor
+from ggl.diffusion.sampler import sample
+from ggl.editors.configs import SDEditConfig
+from ggl.editors.editor import Context
+from ggl.editors.sdedit import SDEdit
 from ggl.priors import lora
-from ggl.recipes import Edit
 
 
 def ours(name):
     return ggl.load_prior(name, device="cpu", dtype=torch.float32)
+
+
+def sdedit(name, **sampler):
+    return SDEdit(SDEditConfig(prior="", strength=0.4, **sampler), ours(name))
 
 
 def test_conditional_unet(sd):
@@ -70,12 +76,14 @@ def test_img2img_trajectory(sd, steps, eta, guidance, prompt):
         callback_on_step_end=lambda _, i, t, found: states.append(found["latents"]) or found,
     ).images
 
-    editor = Editor(ours(sd), Edit("", "paper", 16, steps, 0.4, eta, guidance, prompt))
-    noise = Noise(0, [5, 6])
-    for step, state in zip(editor.steps(editor.start(images, noise).x, noise), states, strict=True):
+    editor = sdedit(sd, size=16, steps=steps, eta=eta, guidance=guidance, prompt=prompt)
+    context = Context(Noise(0, [5, 6]))
+    x, eps_fn = editor.start(images, context).x, editor.eps_fn(2, context)
+    taken = sample(eps_fn, editor.prior.schedule, x, editor.times, eta, context.noise)
+    for step, state in zip(taken, states, strict=True):
         assert_close(step.x_next, state)
     with torch.no_grad():
-        assert_close(editor(images, Noise(0, [5, 6])), expected)
+        assert_close(editor.edit(images, Context(Noise(0, [5, 6]))), expected)
 
 
 @torch.no_grad()
@@ -88,8 +96,8 @@ def test_real_prior_trajectory_with_clipping():
     for t in scheduler.timesteps[-4:]:
         options = {"eta": 1.0, "use_clipped_model_output": True, "variance_noise": noise(x)}
         x = scheduler.step(unet(x, t).sample, t, x, **options).prev_sample
-    editor = Editor(ours(CIFAR_PRIOR), Edit("", "paper", 32, 10, 0.4, 1.0, 1.0, ""))
-    assert_close(editor(images, Noise(0, [1])), (x + 1) / 2)
+    editor = sdedit(CIFAR_PRIOR, size=32, steps=10, eta=1.0, guidance=1.0)
+    assert_close(editor.edit(images, Context(Noise(0, [1]))), (x + 1) / 2)
 
 
 @pytest.mark.parametrize("targets", ["attention", "wide"])

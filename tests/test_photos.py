@@ -1,7 +1,6 @@
 """Tiles, masks and the generated tasks."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,20 +8,20 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
+from conftest import assembled
 from PIL import Image
 from test_editor import edit, editor_for, with_lora
 from tiny import assert_close
 
 import ggl as library
-from ggl.config import SftOptions
 from ggl.data.degrade import degrade, degrade_each
 from ggl.data.readers.discover import discover
 from ggl.data.tasks import apply_tasks, without_background
-from ggl.editors.gains import Tone
-from ggl.editors.tiled import by_tiles, random_crops
+from ggl.editors.tiled import by_tiles
 from ggl.glasses.file import read_glasses
 from ggl.runtime.seeds import generator
-from ggl.training.launch import open_job, read_options
+from ggl.training.crops import random_crops
+from ggl.training.losses import pixel_error
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (5, 40), (16, 16), (17, 29), (61, 45)])
@@ -35,7 +34,7 @@ def test_tiles_of_a_pointwise_edit_add_up_to_that_edit(shape, batch):
         assert tiles.shape[2:] == (16, 16)
         return tiles**2
 
-    assert_close(by_tiles(square, images, 16, batch), images**2)
+    assert_close(by_tiles(square, images, (16, 16), batch), images**2)
     assert max(sizes) <= max(2, batch)
 
 
@@ -43,20 +42,19 @@ def test_tiles_that_disagree_leave_no_seam():
     def shade(tiles):
         return torch.rand(len(tiles), 1, 1, 1).round().expand_as(tiles)
 
-    result = by_tiles(shade, torch.zeros(1, 1, 416, 500), 128, 4)
+    result = by_tiles(shade, torch.zeros(1, 1, 416, 500), (128, 128), 4)
     assert result.max() - result.min() > 0.99
     assert max(result.diff(dim=dim).abs().max() for dim in (2, 3)) < 0.05
 
 
-def test_a_tile_is_edited_as_in_training_and_the_tone_sees_the_whole(ddpm):
+def test_a_tile_is_edited_as_in_training_and_the_gains_see_the_whole(ddpm):
     editor = with_lora(editor_for(ddpm, "restore", tile=32))
     images = torch.rand(2, 3, 70, 90) / 2 + 0.25
     whole, corner = edit(editor, images), images[..., :32, :32]
-    editor.edit = replace(editor.edit, tile=0)
-    assert_close(whole[..., :19, :19], edit(editor, corner)[..., :19, :19])
+    assert_close(whole[..., :19, :19], edit(editor.unwrapped, corner)[..., :19, :19])
 
-    editor.edit, editor.tone = replace(editor.edit, tile=32), Tone()
-    editor.tone.out.data.normal_(0, 0.02)
+    editor = with_lora(editor_for(ddpm, "restore", tile=32, exposure_gains=True))
+    editor.unwrapped.gains.exposure.data.normal_(0, 0.02)
     darker = images.clone()
     darker[..., 40:, 40:] = 0
     assert (edit(editor, images) - edit(editor, darker))[..., :8, :8].abs().max() > 1e-3
@@ -65,9 +63,9 @@ def test_a_tile_is_edited_as_in_training_and_the_tone_sees_the_whole(ddpm):
 
 def test_an_image_and_its_target_are_cropped_alike():
     images = torch.rand(3, 3, 40, 50)
-    crops = random_crops(images, 16, [1, 2, 3])
-    assert torch.equal(random_crops(2 * images[1:], 16, [2, 3]), 2 * crops[1:])
-    assert not torch.equal(random_crops(images, 16, [4, 5, 6]), crops)
+    crops = random_crops(images, (16, 16), [1, 2, 3])
+    assert torch.equal(random_crops(2 * images[1:], (16, 16), [2, 3]), 2 * crops[1:])
+    assert not torch.equal(random_crops(images, (16, 16), [4, 5, 6]), crops)
 
 
 @pytest.mark.parametrize("trainer", ["sft", "rl"])
@@ -78,11 +76,11 @@ def test_large_images_train_in_tiles_and_keep_their_size(ggl, ddpm, resnet, metr
     flags += " --no-lens" * (trainer == "sft")
     ggl(f"train-{trainer}", flags, "--size 16 --tile 32 --rank 2 --batch 2 --updates 2 --out run")
     adapter = read_glasses("run")
-    assert (adapter.edit.size, adapter.edit.tile) == (16, 32)
-    assert adapter.tone["fine.out"].any()
+    assert (adapter.config.size, adapter.config.tile) == (16, 32)
+    assert adapter.weights["fine_detail.out"].any()
     assert not metrics("run", "cross_entropy")  # a crop has no label
     for size in ((75, 33), (9, 20)):
-        assert library.load("run", "cpu")(Image.new("RGB", size)).size == size
+        assert library.load("run", "cpu", policy="always")(Image.new("RGB", size)).size == size
 
 
 def test_a_pixel_prior_tiles_large_images_unless_told_otherwise(ddpm, vit, refused):
@@ -91,9 +89,9 @@ def test_a_pixel_prior_tiles_large_images_unless_told_otherwise(ddpm, vit, refus
     flags = f"--data photos --prior {ddpm} --classifier probe:{vit} --dry-run"
     sizes = {"": (64, 128), "--degrade all": (48, 192), "--degrade all --no-lens": (64, 128)}
     for more, wanted in (sizes | {"--tile 0": (128, 0), "--recipe paper": (128, 0)}).items():
-        with open_job(read_options(SftOptions, f"{flags} {more}".split())) as job:
-            assert (job.editor.edit.size, job.editor.edit.tile) == wanted
-    assert "drop --tile" in refused("train-sft", flags, "--recipe paper --tile 32")
+        config = assembled("sft", flags, more).objective.editor.config
+        assert (config.size, config.tile) == wanted
+    assert "--tile 0" in refused("train-rl", flags, "--recipe paper --tile 32")
     assert "even number" in refused("train-sft", flags, "--tile 33")
 
 
@@ -141,18 +139,16 @@ def test_masks_follow_their_images_into_training_and_no_further(small, colours, 
             mask.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(np.tile(np.arange(side) < side // 2, (side, 1))).save(mask)
     flags = f"{small} --data data --masks --augment --batch 12 --dry-run"
-    with open_job(read_options(SftOptions, flags.split())) as job:
-        batch = job.batch(0)
-    kept_pixels = batch.clean == batch.images
+    batch = assembled("sft", flags).batch(0)
+    kept_pixels = batch.targets == batch.images
     kept = kept_pixels.float().mean((1, 2))
     assert {(row[0] == 1, row[-1] == 1) for row in kept.tolist()} == {(True, False), (False, True)}
     on_object, on_background = (
-        torch.rand_like(batch.clean) * m for m in (kept_pixels, ~kept_pixels)
+        torch.rand_like(batch.targets) * m for m in (kept_pixels, ~kept_pixels)
     )
-    assert batch.pixel_error(batch.clean + on_object) == 0
-    assert batch.pixel_error(batch.clean + on_background) > 0.2
-    with open_job(read_options(SftOptions, f"{flags} --no-masks".split())) as job:
-        assert job.batch(0).clean is None
+    assert pixel_error(batch.targets + on_object, batch) == 0
+    assert pixel_error(batch.targets + on_background, batch) > 0.2
+    assert assembled("sft", flags, "--no-masks").batch(0).targets is None
     assert "no training image has a mask" in refused("train-sft", small, "--masks")
 
     for mask in Path("data/masks/test").rglob("*.png"):
@@ -172,8 +168,7 @@ def test_cod10k_brings_its_masks(cod10k):
 
 def test_a_task_has_no_clean_picture_and_is_tested_at_its_own_difficulty(ggl, small):
     flags = f"{small} --degrade camouflage --difficulty 0.25"
-    with open_job(read_options(SftOptions, f"{flags} --dry-run".split())) as job:
-        assert job.batch(0).clean is None
+    assert assembled("sft", flags).batch(0).targets is None
     ggl("train-sft", flags, "--updates 1 --out run")
     ggl("evaluate run --out table")
     results = json.loads(Path("table/results.json").read_text())

@@ -88,7 +88,7 @@ def test_exhausted_memory_names_the_flag_and_resumes_with_it(ggl, refused, small
     during_update(monkeypatch, 1, lambda: torch.empty(2**60, dtype=torch.uint8))
     assert "--micro-batch" in refused("train-sft", small, FLAGS, "--out run")
     ggl("train-sft --out run --resume --micro-batch 1")
-    assert read_glasses("run/last.safetensors").training["updates"] == 4
+    assert read_glasses("run/last.safetensors").training.updates == 4
 
 
 def test_a_run_is_never_overwritten_or_changed_in_passing(ggl, refused, small, colours):
@@ -115,7 +115,7 @@ def test_a_run_follows_its_models_to_another_place(ggl, refused, small, ddpm, vi
     assert "was started with" in refused("train-sft --out run --resume", models("new"))
     shutil.rmtree("old")
     ggl("train-sft --out run --resume --updates 2", models("new"))
-    assert read_glasses("run/last.safetensors").edit.prior == str(Path("new/prior").resolve())
+    assert read_glasses("run/last.safetensors").config.prior == str(Path("new/prior").resolve())
 
 
 def test_a_newer_format_is_refused(ggl, refused, small, monkeypatch):

@@ -1,11 +1,11 @@
-"""The glasses in the package, with real weights. They also stand for adapter format 1."""
+"""The glasses in the package, with real weights."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import ggl as library
-from ggl.config import ASSETS, SAMPLE
+from ggl.config import ASSETS, CIFAR_PRIOR, SAMPLE
 from ggl.glasses.file import read_glasses
 
 
@@ -13,8 +13,9 @@ from ggl.glasses.file import read_glasses
 def test_they_are_small_and_hold_no_local_path(name):
     assert (ASSETS / f"{name}.safetensors").stat().st_size < 5e6
     assert SAMPLE.stat().st_size < 6e6
-    adapter = read_glasses(name)
-    assert (adapter.training["data"], adapter.edit.prior) == (None, "google/ddpm-cifar10-32")
+    glasses = read_glasses(name)
+    assert glasses.training.data is None
+    assert getattr(glasses.config, "prior", CIFAR_PRIOR) == CIFAR_PRIOR
 
 
 def test_they_help_on_degraded_images(ggl, rows):

@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from ggl import api
 from ggl.priors import lora
 from ggl.priors.loading import load_prior
+from ggl.training.ppo import PPO
 
 
 def table(path):
@@ -50,7 +50,7 @@ def test_table_1_resumes_and_holds_its_runs_figures(
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(api, "train_rl", stop)
+        patch.setattr(PPO, "update", stop)
         with pytest.raises(AssertionError, match="130"):
             ggl(command)
     finished = Path("study/results/paper-sft/results.json").stat().st_mtime_ns

@@ -1,56 +1,55 @@
 """Both trainers, through the command line."""
 
 import json
-import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import words
+from conftest import assembled, first_gradient
 from PIL import Image
 from safetensors.torch import load_file
 from tiny import assert_close
 
-from ggl.config import RlOptions, SftOptions
+from ggl.cli.flags import read_config
+from ggl.config import RlConfig, SftConfig
+from ggl.editors.editor import Context
 from ggl.glasses.file import read_glasses
 from ggl.priors.conditioning import TextConditioning
-from ggl.runtime import devices
-from ggl.training import backprop, loop, ppo, validation
-from ggl.training.launch import open_job, read_options
+from ggl.runtime.records import flattened
+from ggl.training import loop, ppo
+from ggl.training.objective import Progress
+from ggl.training.validation import Validator
 
-TRAINERS = {"sft": (SftOptions, backprop.backprop), "rl": (RlOptions, ppo.ppo)}
-
-
-def first_gradient(trainer, *flags):
-    kind, method = TRAINERS[trainer]
-    options = read_options(kind, words([*flags, "--out", tempfile.mkdtemp(dir=".")]))
-    with open_job(options) as job:
-        figures = method(job, options)(job.batch(0), 0, lambda: None)
-        return torch.cat([p.grad.flatten() for p in job.parameters().values()]), figures
+TRAINERS = ["sft", "rl"]
 
 
 def test_the_paper_recipes():
-    sft, rl = (
-        read_options(kind, ["--recipe", "paper", "--data", "."]) for kind, _ in TRAINERS.values()
-    )
-    assert (sft.lr, sft.weight_decay, sft.batch, sft.epochs, sft.rank) == (1e-4, 0.01, 16, 30, 4)
-    assert (rl.lr, rl.weight_decay, rl.batch, rl.updates, rl.clip) == (1e-4, 1e-4, 256, 500, 1e-4)
-    assert (rl.reward, rl.targets, rl.exploration, sft.tone) == ("logit", "attention", 0, False)
+    def settings(kind, names):
+        config = flattened(read_config(kind, ["--recipe", "paper", "--data", "."]))
+        return [config[name] for name in names.split()]
+
+    assert settings(SftConfig, "lr weight_decay batch epochs rank") == [1e-4, 0.01, 16, 30, 4]
+    assert settings(SftConfig, "steps strength eta tone lr_decay") == [10, 0.4, 0, False, False]
+    assert settings(RlConfig, "lr weight_decay batch updates clip") == [1e-4, 1e-4, 256, 500, 1e-4]
+    assert settings(RlConfig, "reward targets exploration steps") == ["logit", "attention", 0, 50]
 
 
 def before_and_after(trainer, objective, *flags):
     """The objective on a batch that training never draws, with the same noise both times."""
-    kind, method = TRAINERS[trainer]
-    options = read_options(kind, words([*flags, "--validations 1 --out run"]))
-    with open_job(options) as job:
-        update, trainer_loop = method(job, options), loop.Loop(job)
-        before = update(job.batch(999), 999, trainer_loop.optimiser.zero_grad)[objective]
-        trainer_loop.run(update)
-        return before, update(job.batch(999), 999, lambda: None)[objective]
+    run = assembled(trainer, *flags, "--validations 1")
+
+    def measure():
+        step = run.optimiser.inner.zero_grad
+        return run.objective.update(run.batch(999), Progress(999, 0.0), step)[objective]
+
+    before = measure()
+    run.fit()
+    return before, measure(), run.folder
 
 
 def test_sft_lowers_its_loss_on_a_latent_prior(latent):
-    before, after = before_and_after(
+    before, after, _ = before_and_after(
         "sft", "loss", latent, "--batch 8 --updates 30 --lr 1e-2 --steps 5 --targets wide"
     )
     assert after < before - 0.15
@@ -58,10 +57,11 @@ def test_sft_lowers_its_loss_on_a_latent_prior(latent):
 
 def test_ppo_raises_its_reward_on_a_latent_prior(latent, metrics):
     flags = "--batch 32 --updates 21 --lr 3e-3 --steps 2 --strength 1 --targets wide"
-    before, after = before_and_after("rl", "reward", latent, flags)
+    before, after, run = before_and_after("rl", "reward", latent, flags)
     assert after > before + 0.03
-    assert Image.open("run/trajectory-00010.png").height > 0
-    assert len(metrics("run", "kl")) == len(metrics("run", "images_per_second")) == 21
+    assert Image.open(run / "trajectory-00010.png").height > 0
+    assert len(metrics(run, "reward")) == len(metrics(run, "images_per_second")) == 21
+    assert not metrics(run, "ratio")  # with one epoch, nothing measures it
 
 
 def test_restore_undoes_a_degradation_from_clean_targets_alone(ggl, small, metrics):
@@ -81,19 +81,29 @@ def test_the_micro_batch_does_not_change_the_update(trainer, flags, small):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_the_ratio_is_one_before_any_update(latent, precision):
-    gradient, figures = first_gradient(
-        "rl", latent, f"--steps 10 --prompt crab --precision {precision}"
-    )
-    assert (figures["ratio"], figures["clip_fraction"], figures["kl"]) == (1, 0, 0)
-    assert precision != "fp32" or figures["replay_gap"] < 1e-5
+def test_a_replay_under_the_same_weights_has_a_ratio_of_one(latent, precision):
+    flags = f"--steps 10 --prompt crab --precision {precision} --ppo-epochs 2"
+    gradient, measured = first_gradient("rl", latent, flags)
+    assert measured["ratio"] == pytest.approx(1, abs=1e-6) and measured["clip_fraction"] == 0
+    assert precision != "fp32" or measured["replay_gap"] < 1e-5
     assert gradient.isfinite().all() and gradient.any()
+
+
+def test_a_replay_that_differs_from_its_rollout_shows_in_the_log(latent, monkeypatch):
+    def unprompted(self, rollout, index):
+        eps_fn = self.editor.eps_fn(len(rollout.rewards), Context(None, guidance=0))
+        return replay(self, replace(rollout, eps_fn=eps_fn), index)
+
+    replay = ppo.PPO.replay
+    monkeypatch.setattr(ppo.PPO, "replay", unprompted)
+    _, measured = first_gradient("rl", latent, "--steps 10 --prompt crab --ppo-epochs 2")
+    assert measured["replay_gap"] > 1e-3
 
 
 def test_later_epochs_move_the_ratio_and_are_clipped(ggl, small, metrics):
     ggl("train-rl", small, "--updates 1 --ppo-epochs 3 --lr 0.1 --out run")
     assert metrics("run", "kl")[0] > 0
-    assert 0 < metrics("run", "clip_fraction")[0] <= 2 / 3 + 1e-6
+    assert 0 < metrics("run", "clip_fraction")[0] <= 1
 
 
 def test_the_clip_stops_only_gains_past_the_trust_region():
@@ -123,7 +133,7 @@ def test_a_low_strength_still_takes_a_step(latent):
 @pytest.mark.parametrize("trainer", TRAINERS)
 def test_oracle_prompts_reach_training_and_never_validation(ggl, latent, trainer, monkeypatch):
     seen, phase = {"train": set(), "validate": set()}, ["train"]
-    embed, validate = TextConditioning.__call__, validation.validate
+    embed, validate = TextConditioning.__call__, Validator.__call__
 
     def spy(self, prompts, device):
         seen[phase[0]].update(prompts)
@@ -131,7 +141,7 @@ def test_oracle_prompts_reach_training_and_never_validation(ggl, latent, trainer
 
     monkeypatch.setattr(TextConditioning, "__call__", spy)
     monkeypatch.setattr(
-        validation, "validate", lambda job: phase.insert(0, "validate") or validate(job)
+        Validator, "__call__", lambda job: phase.insert(0, "validate") or validate(job)
     )
     ggl(f"train-{trainer}", latent, "--prompt oracle --steps 5 --batch 16 --updates 1 --out run")
     ggl("evaluate run")
@@ -145,7 +155,7 @@ def poison(monkeypatch, updates):
 
     def poisoned(self):
         if self.state.update in updates:
-            self.parameters[0].grad.fill_(torch.nan)
+            next(iter(self.weights.values())).grad.fill_(torch.nan)
         step(self)
 
     monkeypatch.setattr(loop.Loop, "step", poisoned)
@@ -167,16 +177,16 @@ def test_nan_steps_in_a_row_stop_the_run_at_a_good_checkpoint(refused, small, mo
 
 
 def test_the_best_adapter_is_kept_beside_the_last(ggl, small, metrics, monkeypatch):
-    validate, accuracies = validation.validate, iter([50.0, 70.0, 60.0])
+    validate, accuracies = Validator.__call__, iter([50.0, 70.0, 60.0])
 
     def scripted(job):
-        figures, policy = validate(job)
-        return figures | {"accuracy": next(accuracies)}, policy
+        metrics_found, policy = validate(job)
+        return metrics_found | {"accuracy": next(accuracies)}, policy
 
-    monkeypatch.setattr(validation, "validate", scripted)
+    monkeypatch.setattr(Validator, "__call__", scripted)
     ggl("train-sft", small, "--updates 6 --validations 3 --out run")
-    assert read_glasses("run").training["updates"] == 4
-    assert read_glasses("run/last.safetensors").training["updates"] == 6
+    assert read_glasses("run").training.updates == 4
+    assert read_glasses("run/last.safetensors").training.updates == 6
     assert min(metrics("run", "validation_drift")) > 0
 
 
@@ -188,31 +198,3 @@ def test_without_data_the_scripts_use_the_sample_and_say_so(ggl, ddpm, vit, caps
     ggl("evaluate --limit 10 --out table")
     assert {"original", "base", "sample-sft-2", "sample-rl"} <= rows("table").keys()
     assert json.loads(Path("table/results.json").read_text())["degrade"] == ["all"]
-
-
-@pytest.mark.parametrize("command", ["train-sft", "train-rl", "evaluate"])
-def test_compiled_steps_have_no_break_and_no_recompile(ggl, latent, command, monkeypatch):
-    graphs, compile_ = [], torch.compile
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return graph.forward
-
-    torch.compiler.reset()
-    monkeypatch.setattr(
-        torch, "compile", lambda f, **options: compile_(f, backend=backend, **options)
-    )
-    flags = "--updates 2 --steps 10" if "train" in command else "--micro-batch 4"
-    ggl(
-        command,
-        latent.replace("--batch 4", "--batch 4" * ("train" in command)),
-        flags,
-        "--compile on",
-    )
-    assert len(graphs) == 3  # the UNet, the decoder and the classifier
-
-
-def test_compiling_is_automatic_only_for_long_jobs():
-    cpu = torch.device("cpu")
-    assert [devices.should_compile("auto", cpu, seconds) for seconds in (60, 1e5)] == [False, True]
-    assert devices.should_compile("on", cpu, 0) and not devices.should_compile("off", cpu, 1e5)

@@ -11,7 +11,7 @@ from ggl.classifiers.spec import ClassifierSpec
 from ggl.data.listing import Class
 from ggl.data.names import imagenet_names, plain, prompts_for
 from ggl.nets.weights import place
-from ggl.runtime import devices
+from ggl.runtime.compiling import Compiler
 from ggl.runtime.errors import UserError
 
 
@@ -19,6 +19,7 @@ class Classifier:
     """Images in [0, 1] to logits. Of a user's own function, the features are the logits."""
 
     size: int | None = None  # the side that it wants, if we know
+    resize = "then given to the classifier as it is"  # for results.json
 
     def __init__(self, function: Callable[[Tensor], Tensor], dtype: torch.dtype) -> None:
         self.features, self.dtype = function, dtype
@@ -38,7 +39,7 @@ class Classifier:
         """Up to `count` features, early to late, by which to compare parts of images."""
         return [self.features(crops)]
 
-    def compile_backbone(self) -> None:
+    def compile_backbone(self, compiler: Compiler) -> None:
         """A user's own code runs as they wrote it."""
 
 
@@ -55,6 +56,7 @@ class Pretrained(Classifier):
             if hasattr(module, "set_attn_implementation"):  # unfused is faster on so few tokens
                 module.set_attn_implementation("eager")  # type: ignore[operator]
         self.run, self.size, self.stages = backbone.run, backbone.size, backbone.stages
+        self.resize = f"then to {self.size} px, bicubic, with no antialiasing and no crop"
         self.mean = torch.tensor(backbone.mean, device=device).view(-1, 1, 1)
         self.std = torch.tensor(backbone.std, device=device).view(-1, 1, 1)
         self.weight = self.weight.to(device)
@@ -73,8 +75,8 @@ class Pretrained(Classifier):
             x = F.interpolate(x, (self.size, self.size), mode="bicubic")
         return self.run(self.network, x.to(self.dtype)).float()
 
-    def compile_backbone(self) -> None:
-        self.run = devices.compiled(self.run)
+    def compile_backbone(self, compiler: Compiler) -> None:
+        self.run = compiler(self.run)
 
 
 def _output_order(spec: ClassifierSpec) -> list[int]:

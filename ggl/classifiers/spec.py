@@ -58,6 +58,15 @@ class ClassifierSpec:
         heads = zip(self.probe.values(), other.probe.values(), strict=False)
         return self.template == other.template and all(a.equal(b) for a, b in heads)
 
+    @property
+    def prompts(self) -> list[str]:
+        """A zero-shot classifier's, one a class. Others have none."""
+        is_zero_shot = self.kind in ("clip", "open_clip")
+        return prompts_for(self.classes, self.template) if is_zero_shot else []
+
+    def unused_flags(self) -> dict[str, str]:
+        return {} if self.prompts else {"template": f"{self.name} takes no prompt"}
+
     def check(self) -> None:
         """Find what mistakes can be found before any weights load."""
         if self.is_users_code:

@@ -1,4 +1,7 @@
-"""Dispatch to a command, and turn a user's mistake into one line."""
+"""Dispatch to a command, and turn a user's mistake into one line.
+
+Each command has a file with `main(arguments)`, which imports torch only after checking its flags.
+"""
 
 import errno
 import importlib
@@ -12,7 +15,7 @@ from ggl.runtime.errors import UserError
 
 COMMANDS = {
     "train-sft": "train glasses by backpropagation through the classifier",
-    "train-rl": "train glasses by PPO, without the classifier's gradients",
+    "train-rl": "train glasses from rewards, without the classifier's gradients",
     "evaluate": "measure what glasses do to the classifier's accuracy",
     "edit": "write images as glasses edit them",
     "predict": "classify images, with and without glasses",
@@ -40,8 +43,6 @@ def _explain(error: Exception) -> str | None:
             f"out of memory; {_KEPT}. Lower --micro-batch, and add --resume if training; "
             "if it is already 1, lower --size"
         )
-    if type(error).__name__ in ("InductorError", "BackendCompilerFailed"):
-        return f"compiling failed ({str(error)[:200]}); {_KEPT}. Pass --compile off"
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"the disk is full; {_KEPT}. Free space, or move the folder and change --out"
     if isinstance(error, OSError) and error.filename:

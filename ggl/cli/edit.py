@@ -40,5 +40,5 @@ def main(arguments: list[str]) -> None:
         for sides in ahead(save, map(list, edits)):  # PNGs are written while the next are edited
             written, largest = written + len(sides), max(largest, *sides)
     say(f"wrote {written:,} images to {flags.out}")
-    if largest > 2 * (size := glasses.editor.edit.size):
+    if not glasses.config.tile and largest > 2 * (size := glasses.config.size) > 0:
         say(f"These glasses work at {size} px, so they leave a larger image's finer detail alone.")

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import tyro
 
 from ggl.cli.flags import parse
-from ggl.config import EvaluateOptions
+from ggl.config import EvaluateConfig
 from ggl.runtime import runs
 
 
 @dataclass(frozen=True)
-class Flags(EvaluateOptions):
+class Flags(EvaluateConfig):
     """Score the classifier alone, the untuned prior and each run, on the same images and noise."""
 
     run: tyro.conf.Positional[tuple[str, ...]] = ()
@@ -29,9 +29,6 @@ def main(arguments: list[str]) -> None:
     flags.check()
     for run in flags.run:
         runs.glasses_path(run)
-    from ggl.data.readers.discover import discover
+    from ggl.evaluation.evaluate import evaluate
 
-    listing = discover(flags.data, flags.class_names, flags.download) if flags.data else None
-    from ggl.evaluation.table import evaluate
-
-    evaluate(list(flags.run) or ([] if flags.data else _newest_sample_runs()), flags, listing)
+    evaluate(list(flags.run) or ([] if flags.dataset.data else _newest_sample_runs()), flags)

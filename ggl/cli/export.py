@@ -27,13 +27,19 @@ def main(arguments: list[str]) -> None:
     path = flags.out if flags.out.suffix == ".safetensors" else flags.out / LORA_FILES[0]
     if path.exists():
         raise UserError(f"{path} exists; remove it, or change --out")
+    from ggl.editors.configs import CascadeConfig, RestorerConfig
     from ggl.glasses.file import read_glasses
     from ggl.priors.lora_formats import exported
 
-    adapter = read_glasses(flags.run)
+    glasses = read_glasses(flags.run)
+    if isinstance(glasses.config, RestorerConfig | CascadeConfig):
+        raise UserError(
+            f"a restorer does the work of {flags.run}, and diffusers has no place for one; "
+            "use it through ggl.load or ggl edit"
+        )
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
-        file.write(exported(adapter.lora))
-    print(f"wrote {path}, for {adapter.edit.prior}")
-    if adapter.tone:
-        print("It holds the UNet's LoRA alone; the tone stays in the run's adapter.")
+        file.write(exported(glasses.lora))
+    print(f"wrote {path}, for {glasses.config.prior}")
+    if glasses.weights:
+        print("It holds the UNet's LoRA alone; the run's other small networks are not in it.")

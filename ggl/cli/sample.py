@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from ggl.cli.flags import parse
-from ggl.lab.options import SamplingOptions
+from ggl.lab.options import SamplingConfig
 from ggl.runtime.errors import UserError
 from ggl.runtime.files import check_outputs, locked
+from ggl.runtime.records import Positive, Share, refuse_unused
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -17,12 +18,12 @@ GRID = "grid.png"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(SamplingOptions):
+class Flags(SamplingConfig):
     """Generate, edit or inpaint images, or make illusions: one PNG an image, and grid.png."""
 
     image: Path | None = None
     """Edit this image by SDEdit, at each of --strengths."""
-    strengths: tuple[float, ...] = STRENGTHS
+    strengths: tuple[Share, ...] = STRENGTHS
     """SDEdit's noise levels, from 0 to 1."""
     mask: Path | None = None
     """Redraw --image only where this picture is white."""
@@ -34,7 +35,7 @@ class Flags(SamplingOptions):
     """flip is top to bottom; rotations are anticlockwise."""
     hybrid: str | None = None
     """A second prompt, to be seen from afar."""
-    sigma: float | None = None
+    sigma: Positive | None = None
     """The blur, in pixels, that parts a hybrid's two images; by default an 18th of the side."""
 
     @property
@@ -54,8 +55,13 @@ class Flags(SamplingOptions):
             raise UserError("--mask, --compare and --strengths work on a picture; add --image FILE")
         if illusions and not (self.prompt and all(illusions)):
             raise UserError("an illusion needs two prompts; give the first in --prompt")
-        if not self.strengths or not all(0 <= value <= 1 for value in self.strengths):
+        if not self.strengths:
             raise UserError("--strengths takes numbers from 0 to 1; give one or more")
+        reasons = {} if self.anagram else {"view": "it is for --anagram"}
+        reasons |= {} if self.hybrid else {"sigma": "it is for --hybrid"}
+        reasons |= {} if self.prompt else {"guidance": "there is no --prompt"}
+        reasons |= {} if self.sdedits else {"strengths": "--mask and --compare take no strength"}
+        refuse_unused(self, Flags(prior=self.prior, out=self.out), reasons)
 
 
 def _draw(flags: Flags) -> tuple["Tensor", list["Tensor"]] | None:
@@ -67,7 +73,7 @@ def _draw(flags: Flags) -> tuple["Tensor", list["Tensor"]] | None:
     from ggl.data.pictures import as_columns
     from ggl.diffusion.illusions import VIEWS
     from ggl.lab.denoising import compare_denoising, save_comparison
-    from ggl.lab.opening import open_lab
+    from ggl.lab.sampling import open_lab
 
     image = image_tensor(open_image(str(flags.image))) if flags.image else None
     mask = torch.from_numpy(open_mask(str(flags.mask))) if flags.mask else None

@@ -2,13 +2,11 @@
 
 from dataclasses import fields
 
-from ggl.cli.flags import parse
-from ggl.config import RlOptions, SftOptions
+from ggl.cli.flags import given_settings, parse
 from ggl.runtime.console import aligned, say
 from ggl.runtime.errors import UserError
 from ggl.runtime.files import locked, write_csv
-from ggl.studies.sweep import ACCURACY, SweepOptions, grid, plot, score
-from ggl.training.launch import read_options
+from ggl.studies.sweep import ACCURACY, TRAINERS, SweepOptions, grid, plot, score
 
 
 def main(arguments: list[str]) -> None:
@@ -21,17 +19,12 @@ def main(arguments: list[str]) -> None:
             taker = own if word.partition("=")[0] in own_flags else trainers
         taker.append(word)
     sweep = parse(SweepOptions, own, "ggl sweep")
-    trainers = [word for word in trainers if word != "--resume"]  # it always does
-    options = (
-        read_options(RlOptions, trainers)
-        if sweep.trainer == "rl"
-        else read_options(SftOptions, trainers)
-    )
-    if options.dry_run:
+    given = given_settings(TRAINERS[sweep.trainer], trainers)
+    if given.get("dry_run"):
         raise UserError(f"a sweep has no dry run; time one of its runs with train-{sweep.trainer}")
-    points = grid(sweep, options)
+    points = grid(sweep, given)
     with locked(sweep.out):
-        results = [score(point, options, sweep.out) for point in points]
+        results = [score(point, sweep, given) for point in points]
         results.sort(key=lambda result: (-result[ACCURACY], result["cross-entropy"]))
         lines = [list(results[0]), *([f"{v:.4g}" for v in result.values()] for result in results)]
         write_csv(sweep.out / "sweep.csv", lines)

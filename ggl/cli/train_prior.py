@@ -1,14 +1,11 @@
 """ggl train-prior"""
 
-from ggl.lab.options import PriorOptions
-from ggl.training.launch import claimed, read_options
+from ggl.cli.flags import read_config
+from ggl.lab.options import PriorConfig
 
 
 def main(arguments: list[str]) -> None:
-    options = read_options(PriorOptions, arguments)
-    with claimed(options) as folder:
-        from ggl.lab.training import PriorTask
-        from ggl.training.loop import Loop
+    config = read_config(PriorConfig, arguments)
+    from ggl.lab.train_prior import train_prior
 
-        task = PriorTask(options, folder)
-        Loop(task).run(task.update)
+    train_prior(config)

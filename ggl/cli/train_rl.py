@@ -1,8 +1,11 @@
 """ggl train-rl"""
 
-from ggl.config import RlOptions
-from ggl.training.launch import read_options, train
+from ggl.cli.flags import read_config
+from ggl.config import RlConfig
 
 
 def main(arguments: list[str]) -> None:
-    train(read_options(RlOptions, arguments))
+    config = read_config(RlConfig, arguments)
+    from ggl.training.train import train
+
+    train(config)

@@ -1,8 +1,11 @@
 """ggl train-sft"""
 
-from ggl.config import SftOptions
-from ggl.training.launch import read_options, train
+from ggl.cli.flags import read_config
+from ggl.config import SftConfig
 
 
 def main(arguments: list[str]) -> None:
-    train(read_options(SftOptions, arguments))
+    config = read_config(SftConfig, arguments)
+    from ggl.training.train import train
+
+    train(config)

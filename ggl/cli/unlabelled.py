@@ -90,9 +90,7 @@ class UnlabelledOptions:
         from ggl.glasses.module import load
         from ggl.runtime import devices
 
-        device = devices.pick_device(self.device)
-        devices.keep_freed_memory()
-        dtype = devices.pick_dtype(device, self.precision)
+        device, dtype, _ = devices.set_up(self.device, self.precision)
         return load(self.run, device, dtype, self.prior, classifier)
 
 

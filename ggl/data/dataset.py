@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ggl.data.images import decode, open_mask, squashed, stored_size
 from ggl.data.listing import Item
+from ggl.runtime import distributed
 from ggl.runtime.console import progress, say
 from ggl.runtime.errors import UserError
 from ggl.runtime.seeds import digest
@@ -43,17 +44,17 @@ class Batch(NamedTuple):
     images: Tensor  # [B, 3, H, W] in [0, 1]
     labels: Tensor
     ids: list[int]  # what each image's noise depends on
-    clean: Tensor | None = None  # the target: before --degrade, or with no background
+    targets: Tensor | None = None  # the images before --degrade, or with no background
     known: Tensor | None = None  # [B, 1, H, W]: where the target holds, if not everywhere
+    uncropped: Tensor | None = None  # if `images` are crops, the images that they came from
 
     def parts(self, size: int) -> list["Batch"]:
         cuts = [slice(start, start + size) for start in range(0, len(self.ids), size)]
         return [Batch._make(None if x is None else x[cut] for x in self) for cut in cuts]
 
-    def pixel_error(self, edited: Tensor) -> Tensor:
-        assert self.clean is not None
-        error = (edited - self.clean).abs()
-        return (error if self.known is None else error * self.known).mean()
+    def own_parts(self, size: int) -> Sequence["Batch"]:
+        """This process's micro-batches."""
+        return distributed.share(self.parts(size))
 
 
 def content_id(pixels: np.ndarray) -> int:
@@ -85,14 +86,17 @@ def _inspect(item: Item) -> int | UserError:
     return digest(str((image.height, image.width, 3)), image.tobytes())  # content_id, less a copy
 
 
-def check_masks(items: Sequence[Item]) -> int:
-    """How many of the items have a mask. A bad one is named now."""
+def check_masks(items: Sequence[Item]) -> None:
+    """Name a bad mask now, and say how many of the items have one."""
     paths = [item.mask for item in items if item.mask]
     try:
         with ThreadPoolExecutor(_WORKERS) as pool:
-            return sum(pool.map(lambda path: bool(open_mask(path).any()), paths))
+            masked = sum(pool.map(lambda path: bool(open_mask(path).any()), paths))
     except UserError as error:
         raise UserError(f"{error}, or drop --masks") from error
+    if not masked:
+        raise UserError("no training image has a mask; add DIR/masks/train, or drop --masks")
+    say(f"masks: {masked:,} training images have one, and set a target with no background")
 
 
 def typical_side(items: Sequence[Item]) -> int:

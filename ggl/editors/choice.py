@@ -1,66 +1,97 @@
-"""From flags and the images' size to the settings of an edit."""
+"""From flags and the images' size to an editor's config."""
 
-from dataclasses import replace
+from dataclasses import asdict, fields, replace
+from typing import Any
 
-from ggl.config import CIFAR_PRIOR, SMALL_IMAGE, STABLE_DIFFUSION, Options
+from ggl.config import CIFAR_PRIOR, SMALL_IMAGE, STABLE_DIFFUSION, EditorOptions
+from ggl.editors.configs import (
+    RESTORER_TILE,
+    DenoiseConfig,
+    DiffusionConfig,
+    EditorConfig,
+    RestorerConfig,
+    SDEditConfig,
+)
 from ggl.priors.loading import PriorFiles
-from ggl.recipes import Edit, Recipe, default_edit
+from ggl.recipes import DENOISE_SAMPLER, PAPER_SFT_SAMPLER
 from ggl.runtime.errors import UserError
 from ggl.runtime.hub import absolute_name
 
 _LARGEST_PIXEL_SIZE = 128  # attention over more pixels than this is too slow for a default
 _LARGEST_FOR_A_BLACK_BOX = 512
-_TILE_SIZE = 64  # what the prior sees of a tile that is twice as wide
-_LENS_TILE = 224  # under a lens; the prior sees it at a quarter of that
+_SHRUNKEN_TILE = 64  # what the prior sees of a tile that is twice as wide
 
 
-def usual_edit(
-    options: Options,
-    side: int,
-    recipe: Recipe,
-    rl: bool = False,
-    may_tile: bool = True,
-    lens: bool = False,
-) -> tuple[PriorFiles, Edit]:
-    """The prior for images of this side, and how it should edit them if no flag says."""
+def usual_config(
+    options: EditorOptions, side: int, may_tile: bool = True, for_cascade: bool = False
+) -> DiffusionConfig:
+    """The prior for images of this side, and how it should edit them where no flag says."""
     files = PriorFiles(options.prior or (CIFAR_PRIOR if side <= SMALL_IMAGE else STABLE_DIFFUSION))
-    fitted = min(side, _LARGEST_PIXEL_SIZE) // files.size_multiple * files.size_multiple
-    size = files.native_size if files.vae else max(files.native_size, fitted)
-    edit = default_edit(files.name, size, recipe, rl)
-    may_tile = may_tile and recipe == "restore" and not files.vae and options.tile != 0
-    if may_tile and (options.tile or (side > max(size, _LARGEST_PIXEL_SIZE) and not options.size)):
-        size = max(files.native_size, _TILE_SIZE)
-        edit = replace(edit, size=size, tile=2 * size)
-        if lens and not options.tile:
-            tile = min(side, _LENS_TILE) // 32 * 32
-            size = tile // 4 // files.size_multiple * files.size_multiple
-            edit = replace(edit, size=max(files.native_size, size), tile=tile)
-    return files, edit
+    native, multiple = files.native_size, files.size_multiple
+    fitted = min(side, _LARGEST_PIXEL_SIZE) // multiple * multiple
+    size = native if files.vae else max(native, fitted)
+    if options.method == SDEditConfig.name:
+        return SDEditConfig(prior=files.name, size=size, **PAPER_SFT_SAMPLER)
+    config = DenoiseConfig(prior=files.name, size=size, **DENOISE_SAMPLER)
+    is_large = side > max(size, _LARGEST_PIXEL_SIZE) and not options.size
+    if files.vae or not may_tile or options.tile == 0 or not (options.tile or is_large):
+        return config
+    if for_cascade and not options.tile:  # the prior sees a quarter of the restorer's tile
+        tile = min(side, RESTORER_TILE) // 32 * 32
+        return replace(config, size=max(native, tile // 4 // multiple * multiple), tile=tile)
+    size = max(native, _SHRUNKEN_TILE)
+    return replace(config, size=size, tile=2 * size)
 
 
-def load_size(edit: Edit | None, image_side: int, classifier_size: int | None) -> int:
-    """The side at which images are loaded: enough for the prior and for the classifier."""
-    working = edit.size if edit else 0
+def with_flags(config: EditorConfig, options: EditorOptions) -> EditorConfig:
+    """`config`, changed by those of its flags that were given. It never keeps an oracle prompt."""
+    flags = asdict(options)
+    given: dict[str, Any] = {
+        field.name: flags[field.name]
+        for field in fields(config)
+        if flags.get(field.name) is not None
+    }
+    config = replace(config, **given)
+    if isinstance(config, RestorerConfig):
+        return config
+    if isinstance(config, DenoiseConfig) and config.fine_detail and not config.tile:
+        raise UserError("these glasses' fine-detail network works only on tiles; drop --tile 0")
+    return replace(
+        config,
+        prior=absolute_name(config.prior),
+        size=config.size or PriorFiles(config.prior).native_size,
+        prompt="" if config.prompt == "oracle" else config.prompt,
+    )
+
+
+def check_kind(config: EditorConfig, options: EditorOptions, name: str) -> None:
+    """Flags can't turn trained glasses into another kind of editor."""
+    is_restorer = isinstance(config, RestorerConfig)
+    if options.editor and is_restorer != (options.editor == "restorer"):
+        raise UserError(f"{name} has the {config.name} editor; drop --editor")
+    if options.method and isinstance(config, SDEditConfig) != (options.method == "sdedit"):
+        raise UserError(f"{name} has the {config.name} editor; drop --recipe or --method")
+
+
+def unused_flags(configs: list[EditorConfig], options: EditorOptions) -> dict[str, str]:
+    """The editor flags that none of these editors would heed, with the reasons."""
+    samplers = [config for config in configs if isinstance(config, DiffusionConfig)]
+    if not samplers:
+        names = "method prior size steps strength eta prompt guidance" + " tile" * (not configs)
+        return {names: "no prior edits the images"}
+    reasons = {}
+    if not options.prompt and not any(config.prompt for config in samplers):
+        reasons["guidance"] = "there is no --prompt"
+    if all(isinstance(config, DenoiseConfig) and config.steps == 1 for config in samplers):
+        reasons["eta"] = "a single step to the clean image draws no noise"
+    if all(config.guidance == 0 for config in samplers):
+        reasons["prompt"] = "--guidance 0 ignores it"
+    return reasons
+
+
+def load_size(config: EditorConfig | None, image_side: int, classifier_size: int | None) -> int:
+    """The side at which images are loaded: enough for the editor and for the classifier."""
+    working, tile = (config.size, config.tile) if config else (0, 0)
     if classifier_size is None:  # a user's own may take nothing but its data's size
         return min(image_side, max(working, _LARGEST_FOR_A_BLACK_BOX))
-    return max(working, min(image_side, classifier_size))
-
-
-def with_flags(edit: Edit, options: Options) -> Edit:
-    """`edit`, changed by the flags that were given. An oracle prompt is never stored in it."""
-    names = ("prior", "size", "tile", "steps", "strength", "eta", "guidance", "prompt")
-    given = {name: value for name in names if (value := getattr(options, name)) is not None}
-    edit = replace(edit, **given)
-    prompt = "" if edit.prompt == "oracle" else edit.prompt
-    return replace(edit, prior=absolute_name(edit.prior), prompt=prompt)
-
-
-def check_edit(edit: Edit, files: PriorFiles, oracle: bool = False) -> None:
-    files.check_prompt("oracle" if oracle else edit.prompt)
-    if edit.tile and edit.recipe == "paper":
-        raise UserError("the paper's recipe redraws the image whole; drop --tile")
-    if edit.size % files.size_multiple:
-        raise UserError(f"--size {edit.size} won't fit; use a multiple of {files.size_multiple}")
-    times = files.schedule.times(edit.steps, edit.strength, direct=edit.recipe == "restore")
-    if edit.steps > files.schedule.length or len(times.unique()) < len(times):
-        raise UserError(f"--steps {edit.steps} is more than the schedule has room for; lower it")
+    return max(working, min(image_side, max(classifier_size, tile)))

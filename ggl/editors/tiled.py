@@ -1,14 +1,16 @@
-"""Edit an image of any size as overlapping squares, in bounded memory."""
+"""Any editor, on an image of any size, in overlapping tiles and bounded memory."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import product
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ggl.runtime.seeds import generator
+from ggl.data.filters import padded
+from ggl.editors.editor import Context, Editor, Whole
+from ggl.runtime.compiling import Compiler
+from ggl.runtime.devices import micro_batch_for
 
 _OVERLAP = 0.25  # the least share of a tile's side that its neighbour covers too
 
@@ -28,32 +30,53 @@ def _fades(length: int, tile: int) -> dict[int, Tensor]:
     return {start: fade / total[start : start + tile] for start in starts}
 
 
-def padded(images: Tensor, tile: int) -> Tensor:
-    """At least a tile high and wide."""
-    below, right = (max(0, tile - length) for length in images.shape[2:])
-    return F.pad(images, (0, right, 0, below), mode="replicate") if below or right else images
-
-
-def by_tiles(edit: Callable[[Tensor], Tensor], images: Tensor, tile: int, batch: int) -> Tensor:
+def by_tiles(
+    edit: Callable[[Tensor], Tensor], images: Tensor, shape: tuple[int, int], batch: int
+) -> Tensor:
     """`edit` gets about `batch` tiles at a time: one from every image, then the next from each."""
-    whole = padded(images, tile)
-    rows, columns = (_fades(length, tile) for length in whole.shape[2:])
+    whole, (height, width) = padded(images, shape), shape
+    rows, columns = _fades(whole.shape[2], height), _fades(whole.shape[3], width)
     corners, result = list(product(rows, columns)), torch.zeros_like(whole)
     together = max(1, batch // len(images))
     for first in range(0, len(corners), together):
         chosen = corners[first : first + together]
-        edited = edit(torch.cat([whole[..., y : y + tile, x : x + tile] for y, x in chosen]))
+        edited = edit(torch.cat([whole[..., y : y + height, x : x + width] for y, x in chosen]))
         for (y, x), part in zip(chosen, edited.split(len(images)), strict=True):
             weights = (rows[y][:, None] * columns[x]).to(part)
-            result[..., y : y + tile, x : x + tile] += weights * part
+            result[..., y : y + height, x : x + width] += weights * part
     return result[..., : images.shape[2], : images.shape[3]]
 
 
-def random_crops(images: Tensor, tile: int, ids: Sequence[int]) -> Tensor:
-    """One tile of each image, at a place that depends on its id alone."""
-    crops = []
-    for image, image_id in zip(padded(images, tile), ids, strict=True):
-        source = generator("crop", image_id)
-        y, x = (int(torch.randint(n - tile + 1, (), generator=source)) for n in image.shape[1:])
-        crops.append(image[:, y : y + tile, x : x + tile])
-    return torch.stack(crops)
+class Tiled(Editor):
+    def __init__(self, editor: Editor) -> None:
+        super().__init__()
+        self.editor, self.config = editor, editor.config
+
+    def forward(self, images: Tensor, context: Context) -> Tensor:
+        whole, count = context.whole_of(images), len(images)
+
+        def noise(like: Tensor) -> Tensor:  # each tile draws from its own image's stream
+            return torch.cat([context.noise(part) for part in like.split(count)])
+
+        def edit_tiles(tiles: Tensor) -> Tensor:
+            repeats = len(tiles) // count
+            for_tiles = context._replace(
+                noise=noise,
+                prompts=context.prompts and context.prompts * repeats,
+                whole=Whole(*(x.repeat(repeats, 1, 1, 1) for x in whole)),
+            )
+            return self.editor(tiles, for_tiles)
+
+        shape = self.editor.tile_shape(*images.shape[2:])
+        batch = micro_batch_for(images.device, self.config.cost_side(max(shape)), training=True)
+        return by_tiles(edit_tiles, images, shape, batch)
+
+    def expose(self, images: Tensor, context: Context) -> Tensor:
+        return self.editor.expose(images, context)
+
+    def compile_networks(self, compiler: Compiler) -> None:
+        self.editor.compile_networks(compiler)
+
+    @property
+    def unwrapped(self) -> Editor:
+        return self.editor

@@ -1,11 +1,11 @@
 """Training curves, from a run's log."""
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ggl.runtime import runs
 from ggl.runtime.files import replacing
 
 if TYPE_CHECKING:
@@ -22,11 +22,10 @@ _PANELS = {
 _MOST_POINTS = 100
 
 
-def curves_figure(metrics_path: Path) -> "Figure":
+def curves_figure(run: Path) -> "Figure":
     from matplotlib.figure import Figure
 
-    lines = metrics_path.read_bytes().split(b"\n")[:-1]  # a killed run may leave half a line
-    entries = [json.loads(line) for line in lines]
+    entries = runs.read_metrics(run)
 
     def points(key: str) -> list[tuple[int, float]]:
         return [(entry["update"], entry[key]) for entry in entries if entry.get(key) is not None]
@@ -47,6 +46,6 @@ def curves_figure(metrics_path: Path) -> "Figure":
     return figure
 
 
-def save_curves(metrics_path: Path, picture: Path) -> None:
-    with replacing(picture) as file:
-        curves_figure(metrics_path).savefig(file, format="png", dpi=110)
+def save_curves(run: Path) -> None:
+    with replacing(run / runs.CURVES) as file:
+        curves_figure(run).savefig(file, format="png", dpi=110)

@@ -56,7 +56,7 @@ def _by_class(plan: Plan, outcomes: Sequence[Outcome]) -> list[Row]:
 
 
 def _pairs(plan: Plan, before: Outcome, after: Outcome, shown: dict[int, Tensor]) -> list[Row]:
-    data = plan.options.data
+    data = plan.config.dataset.data
     root = f"{data.resolve().parent}{os.sep}" if data else ""
     return [
         {
@@ -77,22 +77,24 @@ def write_page(
     examples: dict[str, dict[int, Tensor]],
     context: dict[str, Any],
 ) -> None:
-    judged = [row for row in rows if "verdict" in row]
-    charted = [rows[0], *judged]
+    with_verdicts = [row for row in rows if "verdict" in row]
+    charted = [rows[0], *with_verdicts]
     classes = _by_class(plan, [outcomes[row["name"]] for row in charted])
     half = _MOST_CLASSES // 2
-    logs = {name: Path(run, runs.METRICS) for name, run in plan.runs.items()}
+    logged = {
+        name: Path(run) for name, run in plan.runs.items() if Path(run, runs.METRICS).is_file()
+    }
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     page = environment.from_string((ASSETS / "report.html").read_text("utf-8")).render(
         context=context,
         on_sample=plan.on_sample,
         rows=rows,
-        judged=judged,
+        with_verdicts=with_verdicts,
         series=[row["name"] for row in charted],
         corruptions=_by_corruption(charted),
         classes=classes if len(classes) <= _MOST_CLASSES else classes[:half] + classes[-half:],
         class_count=len(classes),
-        curves={name: _embedded(curves_figure(log)) for name, log in logs.items() if log.is_file()},
+        curves={name: _embedded(curves_figure(run)) for name, run in logged.items()},
         pairs={
             name: _pairs(plan, outcomes["original"], outcomes[name], shown)
             for name, shown in examples.items()

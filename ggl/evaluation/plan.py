@@ -4,19 +4,31 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ggl.classifiers.spec import ClassifierSpec, own_name
-from ggl.config import CLIP, ORACLE_TEMPLATE, SAMPLE, SMALL_IMAGE, EvaluateOptions, TrainOptions
+from ggl.config import (
+    CLIP,
+    ORACLE_TEMPLATE,
+    SAMPLE,
+    SMALL_IMAGE,
+    ClassifierOptions,
+    EvaluateConfig,
+    RunOptions,
+)
 from ggl.data.dataset import Dataset, typical_side
 from ggl.data.listing import Item, Listing
 from ggl.data.names import WORDNET_ID, prompts_for
 from ggl.data.readers.discover import discover
 from ggl.data.splits import check_trainable, for_training
-from ggl.editors.choice import check_edit, usual_edit, with_flags
+from ggl.editors.building import checked_prior
+from ggl.editors.choice import check_kind, unused_flags, usual_config, with_flags
+from ggl.editors.configs import DiffusionConfig
 from ggl.evaluation.testset import items_to_score, seen_by, training_data, with_default_data
-from ggl.glasses.file import GlassesFile, choose_classifier, read_glasses
-from ggl.priors.loading import PriorFiles
+from ggl.glasses.classifier_choice import choose_classifier
+from ggl.glasses.file import GlassesFile, read_glasses
+from ggl.recipes import METHODS
 from ggl.runtime.console import say
 from ggl.runtime.errors import UserError
 from ggl.runtime.hub import CLASSIFIER_NAME, absolute_classifier, same_model
+from ggl.runtime.records import refuse_unused, updated
 
 
 def _named(paths: list[str]) -> dict[str, GlassesFile]:
@@ -30,31 +42,32 @@ def _named(paths: list[str]) -> dict[str, GlassesFile]:
 
 
 def _with_bases(
-    adapters: dict[str, GlassesFile], options: EvaluateOptions, side: int
+    glasses: dict[str, GlassesFile], config: EvaluateConfig, side: int
 ) -> dict[str, GlassesFile]:
     """The rows after `original`: flags applied, and an untuned prior for each way of editing."""
     rows: dict[str, GlassesFile] = {}
-    if not adapters and options.base:
-        edit = usual_edit(options, side, options.recipe or "restore")[1]
-        rows["base"] = GlassesFile(with_flags(edit, options))
-    for name, adapter in adapters.items():
-        if options.recipe not in (None, adapter.edit.recipe):
-            raise UserError(f"{name} has the {adapter.edit.recipe} recipe; drop --recipe")
-        adapter = adapter.with_edit(with_flags(adapter.edit, options))
-        if options.base and adapter.edit not in [row.edit for row in rows.values()]:
-            rows[f"base:{name}" if rows else "base"] = GlassesFile(adapter.edit)
-        rows[name] = adapter
-    if len({row.edit.size for row in rows.values()}) > 1:  # images are loaded at one size
-        raise UserError("the runs work at different sizes; evaluate them apart, or give --size")
+    method = config.edit.method or METHODS.get(config.recipe or "")
+    options = updated(config.edit, {"method": method})
+    if not glasses and config.base:
+        if options.editor == "restorer":
+            raise UserError("an untrained restorer changes nothing; name glasses, such as photos")
+        rows["base"] = GlassesFile(with_flags(usual_config(options, side), options))
+    for name, file in glasses.items():
+        check_kind(file.config, options, name)
+        file = replace(file, config=with_flags(file.config, options))
+        if config.base and isinstance(file.config, DiffusionConfig):
+            untuned = GlassesFile(file.config.untuned())
+            if not any(row.config == untuned.config and not row.lora for row in rows.values()):
+                rows[f"base:{name}" if "base" in rows else "base"] = untuned
+        rows[name] = file
     for row in rows.values():
-        files = PriorFiles(row.edit.prior)
-        check_edit(row.edit, files, oracle=options.prompt == "oracle")
-        files.check_lora(row.lora)
+        if isinstance(row.config, DiffusionConfig):
+            checked_prior(row.config, row.lora).check_prompt(options.prompt or "")
     return rows
 
 
 def _classifier_choice(
-    options: EvaluateOptions, specs: list[ClassifierSpec]
+    options: ClassifierOptions, specs: list[ClassifierSpec]
 ) -> str | ClassifierSpec:
     if options.classifier:
         name = absolute_classifier(options.classifier)
@@ -67,10 +80,10 @@ def _classifier_choice(
     return specs[0] if specs else CLIP
 
 
-def _probe_data(options: EvaluateOptions, listing: Listing, first: GlassesFile | None) -> Listing:
+def _probe_data(config: EvaluateConfig, listing: Listing, first: GlassesFile | None) -> Listing:
     """Where a new probe learns its head. Never the images that are about to be scored."""
-    if options.train_data:
-        return discover(options.train_data, options.class_names)
+    if config.train_data:
+        return discover(config.train_data, config.dataset.class_names)
     path, names = training_data(first) if first else (None, None)
     if path and path.exists():
         return discover(path, names)
@@ -81,7 +94,7 @@ def _probe_data(options: EvaluateOptions, listing: Listing, first: GlassesFile |
 
 @dataclass
 class Plan:
-    options: EvaluateOptions
+    config: EvaluateConfig
     rows: dict[str, GlassesFile]  # those after `original`
     spec: ClassifierSpec
     positions: dict[str, int]  # each test class's place among the logits
@@ -94,58 +107,63 @@ class Plan:
 
     @property
     def on_sample(self) -> bool:
-        return self.options.data == SAMPLE
+        return self.config.dataset.data == SAMPLE
 
 
 def make_plan(
-    paths: list[str], given: EvaluateOptions, listing: Listing | None = None, network: object = None
+    paths: list[str], given: EvaluateConfig, listing: Listing | None = None, network: object = None
 ) -> Plan:
-    has_data = bool(given.data or listing)
+    has_data = bool(given.dataset.data or listing)
     if not paths and not has_data:
         raise UserError("there is no run to evaluate; run train_sft.py first, or give --data")
     paths = list(dict.fromkeys(paths))
     named = _named(paths)
-    adapters = list(named.values())
-    first = adapters[0] if adapters else None
-    options = given if has_data else with_default_data(given, first)
-    if first and options.difficulty is None:
-        options = replace(options, difficulty=first.training.get("difficulty"))
-    listing = listing or discover(options.data or SAMPLE, options.class_names, options.download)
+    glasses = list(named.values())
+    first = glasses[0] if glasses else None
+    config = given if has_data else with_default_data(given, first)
+    if first and config.damage.difficulty is None:
+        config = updated(config, {"difficulty": first.training.difficulty})
+    dataset, damage = config.dataset, config.damage
+    listing = listing or discover(dataset.data or SAMPLE, dataset.class_names, dataset.download)
     say(f"data: {listing}")
 
-    specs = [adapter.classifier for adapter in adapters if adapter.classifier]
-    choice = _classifier_choice(options, specs) if network is None else own_name(network)
+    specs = [file.classifier for file in glasses if file.classifier]
+    choice = _classifier_choice(config.model, specs) if network is None else own_name(network)
     earlier = next((spec for spec in specs if spec.is_users_code), None)
-    spec, positions = choose_classifier(choice, listing.classes, options.template, earlier)
+    spec, positions = choose_classifier(choice, listing.classes, config.model.template, earlier)
     # A borrowed probe has met its own run's images, whether or not that run is being scored.
     borrowed = isinstance(choice, str) and not CLASSIFIER_NAME.fullmatch(choice) and spec.probe
     lenders = [read_glasses(str(choice))] if borrowed else []
     probe_items: list[Item] = []
     if spec.needs_fitting:
-        source = _probe_data(options, listing, first)
+        source = _probe_data(config, listing, first)
         check_trainable(source)
         spec = replace(spec, classes=source.classes)
         spec, positions = choose_classifier(spec, listing.classes, None)
-        probe_items = for_training(source, TrainOptions.validation_size).train
-    if given.class_names:  # they replace the names that the run stored
+        probe_items = for_training(source, RunOptions.validation_size).train
+    if given.dataset.class_names:  # they replace the names that the run stored
         renamed = {positions[label.id]: label for label in listing.classes}
         spec = replace(spec, classes=[renamed.get(i, old) for i, old in enumerate(spec.classes)])
-    prompts = prompts_for(spec.classes, ORACLE_TEMPLATE) if options.prompt == "oracle" else []
+    prompts = prompts_for(spec.classes, ORACLE_TEMPLATE) if config.edit.prompt == "oracle" else []
 
     trained_on = {item.source for item in probe_items}
-    trained_on = trained_on.union(*(seen_by(run, "sources") for run in adapters + lenders))
-    items = items_to_score(listing, options, trained_on, has_data)
+    trained_on = trained_on.union(*(seen_by(run, "sources") for run in glasses + lenders))
+    items = items_to_score(listing, config.subset, trained_on, has_data)
     side = typical_side(items)
-    rows = _with_bases(named, options, side)
+    rows = _with_bases(named, config, side)
+    unused = unused_flags([row.config for row in rows.values()], config.edit)
+    unused |= spec.unused_flags() | damage.unused_flags()
+    unused |= {} if probe_items else {"train_data": "no new probe is fitted"}
+    refuse_unused(given, EvaluateConfig(), unused)
 
-    test = Dataset.checked(items, options.skip_unreadable)
-    degraded = f", degraded by {' '.join(options.degrade)}" if options.degrade else ""
+    test = Dataset.checked(items, dataset.skip_unreadable)
+    degraded = f", degraded by {' '.join(damage.degrade)}" if damage.degrade else ""
     say(f"kept: {len(test):,} to test on{degraded}")
-    probe_images = Dataset.checked(probe_items, options.skip_unreadable) if probe_items else None
+    probe_images = Dataset.checked(probe_items, dataset.skip_unreadable) if probe_items else None
     probe_saw = set(probe_images.ids if probe_images else ())
     probe_saw = probe_saw.union(*(seen_by(lender, "images") for lender in lenders))
     is_imagenet = side > SMALL_IMAGE and all(map(WORDNET_ID.fullmatch, listing.names))
     runs = dict(zip(named, paths, strict=True))
     return Plan(
-        options, rows, spec, positions, test, probe_images, probe_saw, prompts, is_imagenet, runs
+        config, rows, spec, positions, test, probe_images, probe_saw, prompts, is_imagenet, runs
     )

@@ -1,8 +1,9 @@
-"""Run an editor and the classifier over a test set, keeping finished chunks on disk."""
+"""Run each candidate over a test set, keeping finished chunks on disk."""
 
 import shutil
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -11,22 +12,32 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ggl.classifiers.classifier import Classifier
-from ggl.config import Options
+from ggl.config import DamageOptions
 from ggl.data.dataset import Batch, Loader, as_pixels
 from ggl.data.degrade import degrade_each
 from ggl.data.filters import resized
 from ggl.glasses.gate import Gate
 from ggl.runtime import devices, distributed
 from ggl.runtime.archive import read_archive, write_archive
+from ggl.runtime.compiling import Compiler
 from ggl.runtime.console import progress, say
 from ggl.runtime.errors import UserError
 from ggl.runtime.seeds import digest
 
-EditFn = Callable[[Batch], Tensor]
 _CHUNK_PIXELS = 2**19
 EXAMPLES = 6  # of images fixed, and of images broken
 _THUMBNAIL = 160
+
+Score = Callable[[Batch], tuple[Tensor, Tensor]]  # to the images that were classified, and logits
+
+
+class Candidate(NamedTuple):
+    """A row of the table."""
+
+    name: str
+    key: int  # identifies its results on disk. 0 is the classifier alone, which is scored first
+    load: Callable[[], Score]  # called only if there is work left
+    gate: Gate
 
 
 class Outcome(NamedTuple):
@@ -38,78 +49,85 @@ class Outcome(NamedTuple):
 
 @dataclass
 class Scorer:
-    """A pass over the set is known by a key, which must identify its editor and its policy."""
-
     loader: Loader
-    classifier: Classifier
-    batch: int
-    options: Options  # for their degradations
+    micro_batch: int | None
+    damage: DamageOptions
+    seed: int
     folder: Path
-    key: int  # everything else on which logits depend
-    pads: bool = False  # compiled graphs want every batch to be the same size
+    key: int  # of everything that all rows' logits depend on
+    compiler: Compiler
+
+    @property
+    def _fitting(self) -> int:
+        return devices.micro_batch_for(self.loader.device, self.loader.size, training=False)
 
     @property
     def chunk(self) -> int:
-        """Images a file. It ignores the batch size, so that lowering that keeps the progress."""
-        return max(8, _CHUNK_PIXELS // self.loader.size**2) * distributed.world_size()
+        """Images a file: whole batches of the default size. --micro-batch doesn't change it."""
+        batches = -(-max(8, _CHUNK_PIXELS // self.loader.size**2) // self._fitting)
+        return batches * self._fitting * distributed.world_size()
+
+    @property
+    def batch(self) -> int:
+        each = -(-min(self.chunk, len(self.loader.data)) // distributed.world_size())
+        return min(self.micro_batch or self._fitting, each)
 
     def _path(self, key: int, span: range) -> Path:
         return self.folder / f"{digest(self.key, key, span.start, span.stop):x}"
 
-    def _logits(self, edit: EditFn, batch: Batch, count: int) -> dict[str, Tensor]:
-        """For the first `count` images; any others are padding."""
-        if kinds := (options := self.options).degrade:
-            images = degrade_each(
-                batch.images, kinds, options.seed, batch.ids, options.task_difficulty
-            )
+    def _logits(self, score: Score, batch: Batch) -> dict[str, Tensor]:
+        if kinds := self.damage.degrade:
+            difficulty = self.damage.task_difficulty
+            images = degrade_each(batch.images, kinds, self.seed, batch.ids, difficulty)
             batch = batch._replace(images=images)
-        started = time.perf_counter()
-        edited = edit(batch)
-        logits = self.classifier(edited)[:count].cpu()
-        seconds = torch.tensor([(time.perf_counter() - started) / len(batch.ids)])
+        started = time.perf_counter() - self.compiler.seconds
+        # A short batch runs eagerly, which costs less than padding it or compiling for its size.
+        is_short = len(batch.ids) < self.batch and self.compiler.has_compiled
+        with torch.compiler.set_stance("force_eager") if is_short else nullcontext():
+            edited, logits = score(batch)
+        logits = logits.cpu()
+        seconds = (time.perf_counter() - self.compiler.seconds - started) / len(batch.ids)
         if not logits.isfinite().all():
             raise UserError("the classifier's scores are not numbers; try --precision fp32")
         side = [min(self.loader.size, _THUMBNAIL)] * 2
-        pairs = torch.stack([resized(x[:count], side) for x in (batch.images, edited)], 1)
-        return {"logits": logits, "seconds": seconds, "pairs": torch.from_numpy(as_pixels(pairs))}
+        pairs = as_pixels(torch.stack([resized(x, side) for x in (batch.images, edited)], 1))
+        return {"logits": logits, "seconds": torch.tensor([seconds]), "pairs": torch.tensor(pairs)}
 
-    def _score(self, edit: EditFn, span: range, done: Callable[[int], object]) -> dict[str, Tensor]:
+    def _score(self, score: Score, span: range, done: Callable[[int], object]) -> dict[str, Tensor]:
         """Each process takes its share, and all get the whole."""
         own, results = distributed.share(span), []
-        groups = [list(own[start : start + self.batch]) for start in range(0, len(own), self.batch)]
-        padded = [group + group[-1:] * (self.batch - len(group)) * self.pads for group in groups]
-        for group, batch in zip(groups, self.loader.batches(padded), strict=True):
-            results.append(self._logits(edit, batch, len(group)))
-            done(len(group) * distributed.world_size())
+        groups = [own[start : start + self.batch] for start in range(0, len(own), self.batch)]
+        for batch in self.loader.batches(groups):
+            results.append(self._logits(score, batch))
+            done(len(batch.ids) * distributed.world_size())
         results = [result for part in distributed.gathered(results) for result in part]
         return {name: torch.cat([result[name] for result in results]) for name in results[0]}
 
     def _labels(self, span: range) -> Tensor:
         return torch.tensor([self.loader.positions[self.loader.data.items[i].label] for i in span])
 
-    def _examples(self, span: range, policy: Gate, logits: Tensor) -> Tensor:
+    def _examples(self, span: range, gate: Gate, logits: Tensor) -> Tensor:
         """The places in a chunk of a few images fixed and a few broken."""
         before, truth = self._read(0, span)["logits"], self._labels(span)
-        was, now = (x.argmax(1) == truth for x in (before, policy.combine(before, logits)))
+        was, now = (x.argmax(1) == truth for x in (before, gate.combine(before, logits)))
         found = [changed.nonzero()[:, 0].tolist() for changed in (now & ~was, was & ~now)]
         return torch.tensor([place for each in found for place in spread(each)], dtype=torch.long)
 
     @torch.no_grad()
-    def run(
-        self, name: str, key: int, load_edit: Callable[[], EditFn], policy: Gate | None = None
-    ) -> None:
-        """Score what isn't on disk yet. Key 0 is the classifier alone, which must come first."""
-        spans, load_edit = self.loader.spans(self.chunk), cache(load_edit)
+    def run(self, candidate: Candidate) -> None:
+        """Score what isn't on disk yet."""
+        name, key, load, gate = candidate
+        spans, load = self.loader.spans(self.chunk), cache(load)
         left = distributed.gathered([s for s in spans if not self._path(key, s).exists()])[0]
         if finished := len(self.loader.data) - sum(map(len, left)):
             say(f"{name}: resuming after {finished:,} images")
         with progress(name, len(self.loader.data), initial=finished) as bar:
             for span in left:
-                tensors = self._score(load_edit(), span, bar.update)
+                tensors = self._score(load(), span, bar.update)
                 if distributed.is_main():
                     shown = torch.zeros(0, dtype=torch.long)
-                    if policy:
-                        shown = self._examples(span, policy, tensors["logits"])
+                    if key:
+                        shown = self._examples(span, gate, tensors["logits"])
                     tensors |= {"pairs": tensors["pairs"][shown], "shown": shown + span.start}
                     self.folder.mkdir(exist_ok=True)
                     write_archive(self._path(key, span), {"": tensors}, {})
@@ -132,20 +150,20 @@ class Scorer:
             if index in chosen
         }
 
-    def outcome(self, key: int, policy: Gate) -> Outcome:
+    def outcome(self, key: int, gate: Gate) -> Outcome:
         ranks, predictions, wanted, times = [], [], 0, []
         passes = self.loader.spans(self.chunk), self._chunks(0), self._chunks(key)
         for span, before, after in zip(*passes, strict=True):
-            logits = policy.combine(before["logits"], after["logits"])
+            logits = gate.combine(before["logits"], after["logits"])
             order = logits.argsort(dim=1, descending=True, stable=True)
             ranks.append((order == self._labels(span)[:, None]).int().argmax(1))
             predictions.append(order[:, 0].clone())
-            wanted += int(policy.wants_edit(before["logits"]).sum())
+            wanted += int(gate.wants_edit(before["logits"]).sum())
             times.append((before["seconds"], after["seconds"]))
-        # The median leaves out warming up and compiling.
+        # The median leaves out warming up.
         alone, edited = (float(torch.cat(each).median()) for each in zip(*times, strict=True))
         share = wanted / len(self.loader.data)
-        seconds = share * edited + (policy.kind != "always") * alone
+        seconds = share * edited + (gate.kind != "always") * alone
         return Outcome(torch.cat(ranks), torch.cat(predictions), 1000 * seconds, 100 * share)
 
     def clear(self) -> None:
@@ -156,8 +174,3 @@ def spread(places: list[int]) -> list[int]:
     """A few, evenly from first to last."""
     count = min(EXAMPLES, len(places))
     return [places[i * len(places) // count] for i in range(count)]
-
-
-def batch_for(loader: Loader, micro_batch: int | None) -> int:
-    fitting = micro_batch or devices.micro_batch_for(loader.device, loader.size, training=False)
-    return min(fitting, len(loader.data))

@@ -38,7 +38,7 @@ def paired_interval(changes: np.ndarray, weights: np.ndarray, sources: np.ndarra
     return [100 * float(bound) for bound in np.quantile(means, [0.025, 0.975])]
 
 
-def _figures(
+def _metrics(
     ranks: np.ndarray, original: np.ndarray, weights: np.ndarray, sources: np.ndarray
 ) -> dict[str, Any]:
     ranks, original, sources, weights = (
@@ -62,9 +62,9 @@ def _figures(
 def summarise(
     items: Sequence[Item], ranks: np.ndarray, original: np.ndarray, imagenet: bool = False
 ) -> dict[str, Any]:
-    """A row's figures, from the true class's rank with and without the edit."""
+    """A row's metrics, from the true class's rank with and without the edit."""
     sources = np.array([item.source for item in items])
-    row = _figures(ranks, original, image_weights(items), sources)
+    row = _metrics(ranks, original, image_weights(items), sources)
     members = defaultdict(list)
     for index, item in enumerate(items):
         if item.corruption:
@@ -72,7 +72,7 @@ def summarise(
     if members:
         row["corruptions"] = [
             {"corruption": name, "severity": severity}
-            | _figures(ranks[chosen], original[chosen], np.ones(len(chosen)), sources[chosen])
+            | _metrics(ranks[chosen], original[chosen], np.ones(len(chosen)), sources[chosen])
             for (name, severity), chosen in sorted(members.items())
         ]
     if imagenet and STANDARD.keys() <= {name for name, _ in members}:

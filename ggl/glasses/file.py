@@ -1,7 +1,6 @@
-"""An adapter file: the trained weights, and everything needed to edit and classify with them."""
+"""A glasses file: the trained weights, and everything needed to edit and classify with them."""
 
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,130 +8,107 @@ import torch
 from torch import Tensor
 
 from ggl.classifiers.spec import ClassifierSpec
-from ggl.config import FUNCTION_NAME, STABLE_DIFFUSION
+from ggl.config import STABLE_DIFFUSION, Kind
 from ggl.data.listing import Class
-from ggl.data.names import match_classes
+from ggl.editors.building import load_editor
+from ggl.editors.configs import CONFIGS, EditorConfig, SDEditConfig, described
 from ggl.editors.editor import Editor
-from ggl.editors.gains import Tone
+from ggl.glasses import migrate
 from ggl.glasses.gate import Gate
-from ggl.nets.fine_detail import FineDetail
-from ggl.nets.restorer import Lens
 from ggl.priors import lora_formats
-from ggl.priors.loading import PriorFiles
-from ggl.recipes import Edit, default_edit
+from ggl.recipes import PAPER_RL_SAMPLER, PAPER_SFT_SAMPLER
 from ggl.runtime import runs
-from ggl.runtime.archive import check_tensors, read_archive, write_archive
+from ggl.runtime.archive import read_archive, write_archive
 from ggl.runtime.errors import UserError
-from ggl.runtime.hub import CLASSIFIER_NAME, absolute_classifier, same_model
+from ggl.runtime.records import Natural, Share, record
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What the glasses were trained on, which `evaluate` tests on unless it is told otherwise."""
+
+    trainer: str = ""
+    sample: bool = False
+    own_dataset: bool = False  # a program's Dataset, which has no path
+    data: str | None = None
+    class_names: str | None = None
+    degrade: tuple[Kind, ...] = ()
+    difficulty: Share | None = None
+    updates: Natural = 0
+
+
+@dataclass(frozen=True)
+class _StoredClassifier:
+    name: str
+    template: str
+    classes: tuple[tuple[str | None, ...], ...]  # pairs of id and name
+
+
+@dataclass(frozen=True)
+class _Header:
+    format: int
+    edit: dict[str, Any]
+    policy: Gate
+    classifier: _StoredClassifier
+    training: Provenance
 
 
 @dataclass(frozen=True)
 class GlassesFile:
-    edit: Edit
+    config: EditorConfig
     lora: dict[str, Tensor] = field(default_factory=dict)
-    tone: dict[str, Tensor] = field(default_factory=dict)
-    policy: Gate = field(default_factory=Gate)
+    weights: dict[str, Tensor] = field(default_factory=dict)  # of the editor's own networks
+    gate: Gate = field(default_factory=Gate)
     classifier: ClassifierSpec | None = None
     # Hashes of the training and validation images: "images" by content, and, if the run
     # reserved its own test set, "sources" by Item.source.
     seen: dict[str, Tensor] = field(default_factory=dict)
-    training: dict[str, Any] = field(default_factory=dict)  # the data and progress behind it
+    training: Provenance = field(default_factory=Provenance)
 
     def save(self, path: Path) -> None:
         assert self.classifier
         spec = self.classifier
         header = {
-            "edit": asdict(self.edit),
-            "policy": asdict(self.policy),
+            "edit": described(self.config),
+            "policy": asdict(self.gate),
             "classifier": {"name": spec.name, "template": spec.template, "classes": spec.classes},
-            "training": self.training,
+            "training": asdict(self.training),
         }
-        groups = {"lora": self.lora, "tone": self.tone, "probe": spec.probe, "seen": self.seen}
+        groups = {"lora": self.lora, "editor": self.weights, "probe": spec.probe, "seen": self.seen}
         write_archive(path, groups, header)
 
-    def with_edit(self, edit: Edit) -> "GlassesFile":
-        """Another tool's LoRA comes with size 0, which stands for the prior's own size."""
-        return replace(
-            self, edit=replace(edit, size=edit.size or PriorFiles(edit.prior).native_size)
-        )
-
-    def tone_module(self) -> Tone | None:
-        if not self.tone:
-            return None
-        tone = Tone(torch.Generator())
-        if "focus" in self.tone:
-            tone.add_focus()
-        if "fine.out" in self.tone:
-            tone.fine = FineDetail(torch.Generator())
-        if "lens.advice.weight" in self.tone:
-            tone.lens = Lens()
-        check_tensors(tone.state_dict(), self.tone, "the adapter's tone")
-        tone.load_state_dict(self.tone)
-        return tone.requires_grad_(False)
-
     def editor(self, device: torch.device, dtype: torch.dtype) -> Editor:
-        """An editor with the LoRA merged into the prior, so that it costs nothing to run."""
-        prior, tone = PriorFiles(self.edit.prior).load(device, dtype, self.lora), self.tone_module()
-        return Editor(prior, self.edit, tone.to(device) if tone else None)
+        return load_editor(self.config, self.lora, self.weights, device, dtype)
+
+
+def _foreign_lora(path: Path, tensors: dict[str, Tensor]) -> GlassesFile:
+    """Another tool's LoRA says nothing of how to edit, so it gets the paper's way."""
+    is_rl = any(".lora.down." in name for name in tensors)  # as the authors' RL file spells it
+    sampler = PAPER_RL_SAMPLER if is_rl else PAPER_SFT_SAMPLER
+    config = SDEditConfig(prior=STABLE_DIFFUSION, size=0, **sampler)
+    return GlassesFile(config, lora_formats.imported(path, tensors))
 
 
 def read_glasses(run: str | Path) -> GlassesFile:
+    """From a run folder, a file or a shipped name. The whole header is checked here."""
     path = runs.glasses_path(run)
-    groups, header = read_archive(path)
-    if header is None:  # another tool's LoRA says nothing of how to edit: assume the paper's way
-        rl = any(".lora.down." in name for name in groups[""])
-        edit = default_edit(STABLE_DIFFUSION, 0, "paper", rl)
-        return GlassesFile(edit, lora_formats.imported(path, groups[""]))
-    if "edit" not in header:
+    groups, stored = read_archive(path)
+    if stored is None:
+        return _foreign_lora(path, groups[""])
+    if "edit" not in stored:
         raise UserError(f"{path} is not an adapter; give the run's folder or its {runs.BEST}")
-    spec = header["classifier"]
-    classes = [Class(*pair) for pair in spec["classes"]]
+    migrate.glasses_file(groups, stored)
+    header = record(_Header, stored, path)
+    kind, spec = CONFIGS.get(str(header.edit.pop("editor", None))), header.classifier
+    if kind is None or any(len(pair) != 2 or pair[0] is None for pair in spec.classes):
+        raise UserError(f"{path} has an unknown editor or class; restore it as ggl wrote it")
+    classes = [Class(str(label), name) for label, name in spec.classes]
     return GlassesFile(
-        Edit(**header["edit"]),
+        record(kind, header.edit, f"{path}: edit"),
         groups.get("lora", {}),
-        groups.get("tone", {}),
-        Gate(**header["policy"]),
-        ClassifierSpec(spec["name"], classes, spec["template"], groups.get("probe", {}), True),
+        groups.get("editor", {}),
+        header.policy,
+        ClassifierSpec(spec.name, classes, spec.template, groups.get("probe", {}), from_file=True),
         groups.get("seen", {}),
-        header["training"],
+        header.training,
     )
-
-
-def choose_classifier(
-    choice: str | ClassifierSpec,
-    classes: list[Class],
-    template: str | None,
-    earlier: ClassifierSpec | None = None,
-) -> tuple[ClassifierSpec, dict[str, int]]:
-    """A new classifier over `classes`, or a run's own; and where each class is among its logits.
-
-    `earlier` is the classifier of a run at hand. It lends a probe its head, and the user's own
-    code the order of its classes, which this data may not show.
-    """
-    spec = choice if isinstance(choice, ClassifierSpec) else None
-    if isinstance(choice, str) and CLASSIFIER_NAME.fullmatch(choice):
-        spec = ClassifierSpec(absolute_classifier(choice), classes)
-        if earlier and earlier.probe and same_model(earlier.name, spec.name):
-            spec = replace(earlier, name=spec.name)
-    elif isinstance(choice, str) and (Path(choice).exists() or choice in runs.shipped_glasses()):
-        with suppress(UserError):
-            spec = read_glasses(choice).classifier
-    elif isinstance(choice, str) and (FUNCTION_NAME.fullmatch(choice) or choice.startswith("own:")):
-        keeps_order = earlier and earlier.is_users_code
-        spec = ClassifierSpec(choice, earlier.classes if earlier and keeps_order else classes)
-    if spec is None:
-        raise UserError(
-            f"--classifier {choice} is not a run, and names no kind; "
-            "put clip:, open_clip:, timm:, hf: or probe: before the model, or give module:function"
-        )
-    if spec.has_own_head:  # it knows its classes, whichever of them the run met
-        spec = replace(spec, classes=classes)
-    positions = match_classes(classes, spec.classes)
-    if unknown := [label for label in classes if label.id not in positions]:
-        raise UserError(
-            f"the run doesn't know class '{unknown[0]}' ({len(unknown)} unknown in all); remove or "
-            "rename it, or pass --classifier to start from the data's own classes"
-        )
-    spec = replace(spec, template=template or spec.template)
-    spec.check()
-    return spec, positions

@@ -1,9 +1,12 @@
-"""Do no harm: when to trust the edit, and how far."""
+"""The gate decides when to trust the edit, and how far. Flags and files call it the policy."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from ggl.config import GateKind
+from ggl.runtime.records import Share
 
 _THRESHOLDS = (0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 _WEIGHTS = (0.5, 0.65, 0.8)
@@ -13,8 +16,8 @@ _WEIGHTS = (0.5, 0.65, 0.8)
 class Gate:
     """never, always, gate (edit if confidence < value) or fuse (the edit has weight value)."""
 
-    kind: str = "always"
-    value: float = 0.0
+    kind: GateKind = "always"
+    value: Share = 0.0
 
     def __str__(self) -> str:
         return f"{self.kind} {self.value:g}" if self.kind in ("gate", "fuse") else self.kind
@@ -40,6 +43,6 @@ def choose_gate(original: Tensor, edited: Tensor, labels: Tensor, kind: str = "a
         *(Gate("fuse", weight) for weight in _WEIGHTS),
     ]
     return max(
-        (policy for policy in candidates if kind in ("auto", policy.kind)),
-        key=lambda policy: int((policy.combine(original, edited).argmax(1) == labels).sum()),
+        (gate for gate in candidates if kind in ("auto", gate.kind)),
+        key=lambda gate: int((gate.combine(original, edited).argmax(1) == labels).sum()),
     )

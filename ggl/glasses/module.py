@@ -4,59 +4,87 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
 from ggl.classifiers.classifier import Classifier, load_classifier
+from ggl.config import EditorOptions
 from ggl.data.dataset import as_pixels, content_id, image_tensor
 from ggl.data.filters import resized
 from ggl.data.images import squashed, upright
 from ggl.diffusion.noise import Noise
-from ggl.editors.choice import load_size
-from ggl.glasses.file import GlassesFile, choose_classifier, read_glasses
+from ggl.editors.choice import load_size, unused_flags, with_flags
+from ggl.editors.editor import Context, Editor
+from ggl.glasses.classifier_choice import choose_classifier
+from ggl.glasses.file import GlassesFile, read_glasses
+from ggl.glasses.gate import Gate
 from ggl.runtime import devices
-from ggl.runtime.errors import UserError
+from ggl.runtime.errors import ImageError, UserError
+from ggl.runtime.records import refuse_unused
 
 Images = Tensor | Image.Image | Sequence[Image.Image]
+
+
+class _Parts(NamedTuple):
+    """Held outside the module tree, so that an optimiser, .train() and .to() leave them alone."""
+
+    file: GlassesFile
+    network: Callable[..., Any] | None
+    editor: Editor
 
 
 class Glasses(nn.Module):
     """Edits images, and returns them with the same size and type. It has nothing to train.
 
     Takes floats [B, 3, H, W] or [3, H, W] in [0, 1], a PIL image, or a list of PIL images.
+    If validation rejected the edit (the policy `never`), they come back as they are.
     """
 
     def __init__(
         self,
-        adapter: GlassesFile,
+        file: GlassesFile,
         device: torch.device,
         dtype: torch.dtype,
         network: Callable[..., Any] | None = None,
     ) -> None:
         super().__init__()
-        self.editor = adapter.editor(device, dtype)
-        self.policy, self.spec = adapter.policy, adapter.classifier
+        self.config, self.gate, self.spec = file.config, file.gate, file.classifier
         self.device, self.dtype = device, dtype
-        self.micro_batch = devices.micro_batch_for(device, adapter.edit.size, training=False)
-        self._load_classifier = lambda spec: load_classifier(spec, device, dtype, network)
+        self._parts = _Parts(file, network, file.editor(device, dtype))
 
-    def _checked(self, images: Tensor) -> Tensor:
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The prior is loaded again by name, and not copied into the pickle."""
+        return Glasses, (self._parts.file, self.device, self.dtype, self._parts.network)
+
+    @property
+    def editor(self) -> Editor:
+        return self._parts.editor
+
+    def _micro_batches(self, images: Tensor) -> tuple[Tensor, ...]:
         if images.ndim != 4 or images.shape[1] != 3 or not images.is_floating_point():
             found = f"{images.dtype} {list(images.shape)}"
-            raise ValueError(f"expected float images [B, 3, H, W], not {found}")
+            raise ImageError(f"expected float images [B, 3, H, W], not {found}")
+        if 0 in images.shape[2:]:
+            raise ImageError(f"expected images with pixels, not {list(images.shape)}")
         if len(images) and not (images.min() > -0.01 and images.max() < 1.01):
-            raise ValueError("expected values in [0, 1]; edit images before normalising them")
-        return images.to(self.device, torch.float32)
+            raise ImageError("expected values in [0, 1]; edit images before normalising them")
+        side = self.config.cost_side(max(images.shape[2:]))
+        size = devices.micro_batch_for(self.device, side, training=False)
+        return images.to(self.device, torch.float32).split(size) if len(images) else ()
 
     def _edit(self, images: Tensor) -> Tensor:
+        parts = self._micro_batches(images)
+        if not parts or self.gate.kind == "never":
+            return images
         edited = []
-        for part in self._checked(images).split(self.micro_batch) if len(images) else ():
+        for part in parts:
+            context = Context(Noise(0, map(content_id, as_pixels(part))))
             with torch.set_grad_enabled(torch.is_grad_enabled() and images.requires_grad):
-                edited.append(self.editor(part, Noise(0, map(content_id, as_pixels(part)))))
-        return torch.cat(edited).to(images) if edited else images
+                edited.append(self.editor.edit(part, context))
+        return torch.cat(edited).to(images)
 
     def _by_size(self, images: Images, function: Callable[[Tensor], Tensor]) -> list[Tensor]:
         """`function` for each PIL image, with those of one size as a batch."""
@@ -86,7 +114,7 @@ class Glasses(nn.Module):
     def _classifier(self) -> Classifier:
         if self.spec is None:
             raise UserError("this LoRA names no classifier; call the glasses, then your own")
-        return self._load_classifier(self.spec)
+        return load_classifier(self.spec, self.device, self.dtype, self._parts.network)
 
     @property
     def classes(self) -> list[str]:
@@ -94,25 +122,25 @@ class Glasses(nn.Module):
         return [str(label) for label in self.spec.classes] if self.spec else []
 
     def _logits(self, images: Tensor, original_too: bool) -> Tensor:
-        if self.policy.kind == "always" and not original_too:
+        if self.gate.kind == "always" and not original_too:
             return self._classifier(self._edit(images))[:, None]
         original = self._classifier(images)
-        edited, wanted = original.clone(), self.policy.wants_edit(original)
+        edited, wanted = original.clone(), self.gate.wants_edit(original)
         if wanted.any():
             edited[wanted] = self._classifier(self._edit(images[wanted]))
-        return torch.stack([original, self.policy.combine(original, edited)], 1)
+        return torch.stack([original, self.gate.combine(original, edited)], 1)
 
     @torch.no_grad()
     def _classified(self, images: Images, original_too: bool) -> Tensor:
         def side(lengths: Sequence[int]) -> int:  # as images were loaded for validation
-            return load_size(self.editor.edit, max(lengths), self._classifier.size)
+            return load_size(self.config, max(lengths), self._classifier.size)
 
         def logits(batch: Tensor) -> Tensor:
-            parts = resized(self._checked(batch), [side(batch.shape[2:])] * 2).split(
-                self.micro_batch
-            )
+            parts = [resized(x, [side(x.shape[2:])] * 2) for x in self._micro_batches(batch)]
             return torch.cat([self._logits(part, original_too) for part in parts]).to(batch.device)
 
+        if len(images if isinstance(images, Tensor) else _pictures(images)) == 0:
+            return torch.empty(0, 2, len(self.classes))
         if isinstance(images, Tensor):
             return logits(images[None] if images.ndim == 3 else images)
         squares = [squashed(picture, side(picture.size)) for picture in _pictures(images)]
@@ -131,7 +159,7 @@ class Glasses(nn.Module):
 def _pictures(images: Images) -> list[Image.Image]:
     found: list[Any] = list(images) if isinstance(images, list | tuple) else [images]
     if others := [image for image in found if not isinstance(image, Image.Image)]:
-        raise ValueError(f"expected a tensor or PIL images, not {type(others[0]).__name__}")
+        raise ImageError(f"expected a tensor or PIL images, not {type(others[0]).__name__}")
     return [upright(image) for image in found]
 
 
@@ -141,18 +169,25 @@ def load(
     dtype: torch.dtype | None = None,
     prior: str | Path | None = None,
     classifier: str | Callable[..., Any] | None = None,
+    policy: Literal["always"] | None = None,
 ) -> Glasses:
     """Glasses from a run folder, an adapter file or a shipped name.
 
-    `prior` and `classifier` take the place of the run's own.
+    `prior` and `classifier` take the place of the run's own. `policy="always"` applies the edit
+    whatever validation chose.
     """
-    adapter, chosen = read_glasses(run), devices.pick_device(device)
-    adapter = adapter.with_edit(replace(adapter.edit, prior=str(prior or adapter.edit.prior)))
+    if policy not in (None, "always"):
+        raise UserError(f"policy can't be {policy!r}; give 'always', or leave the run's own")
+    file, chosen = read_glasses(run), devices.pick_device(device)
+    options = EditorOptions(prior=str(prior) if prior else None)
+    refuse_unused(options, EditorOptions(), unused_flags([file.config], options))
+    file = replace(file, config=with_flags(file.config, options))
+    file = replace(file, gate=Gate(policy)) if policy else file
     if isinstance(classifier, str):
-        own = adapter.classifier
+        own = file.classifier
         spec = choose_classifier(classifier, own.classes if own else [], None, own)[0]
         if spec.needs_fitting:
             raise UserError(f"{classifier} has no head yet; name a run that holds it, or drop it")
-        adapter = replace(adapter, classifier=spec)
+        file = replace(file, classifier=spec)
     network = classifier if callable(classifier) else None
-    return Glasses(adapter, chosen, dtype or devices.pick_dtype(chosen), network)
+    return Glasses(file, chosen, dtype or devices.pick_dtype(chosen), network)

@@ -10,7 +10,8 @@ from torch import Tensor
 from ggl.classifiers.classifier import load_classifier
 from ggl.config import FUNCTION_NAME
 from ggl.data.listing import Class
-from ggl.glasses.file import choose_classifier, read_glasses
+from ggl.glasses.classifier_choice import choose_classifier
+from ggl.glasses.file import read_glasses
 from ggl.runtime import devices
 from ggl.runtime.errors import UserError
 from ggl.runtime.hub import CLASSIFIER_NAME
@@ -24,7 +25,7 @@ def wilson_interval(count: int, total: int) -> list[float]:
     return [100 * (count + _Z**2 / 2 + side * reach) / (total + _Z**2) for side in (-1, 1)]
 
 
-class Judge:
+class BiasProbe:
     """Sorts images among `attributes`, or among all the classes of a run's classifier."""
 
     def __init__(

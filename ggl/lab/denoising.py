@@ -40,8 +40,8 @@ def compare_denoising(lab: Lab, image: Tensor, prompt: str = "") -> Comparison:
         images = {
             "noisy": decode(x),
             "Gaussian blur": best_blur(decode(x / schedule.alpha_bar(t).sqrt()), clean),
-            "one step": lab.walk(eps_fn, x, torch.cat([t, t.new_tensor([CLEAN])]), noise),
-            "iterative": lab.walk(eps_fn, x, torch.cat([t, grid[grid < t]]), noise),
+            "one step": lab.denoise(eps_fn, x, torch.cat([t, t.new_tensor([CLEAN])]), noise),
+            "iterative": lab.denoise(eps_fn, x, torch.cat([t, grid[grid < t]]), noise),
         }
         rows[int(t)] = {k: (v[0].clamp(0, 1).cpu(), psnr(v, clean)) for k, v in images.items()}
     return rows

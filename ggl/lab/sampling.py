@@ -13,7 +13,8 @@ from ggl.diffusion.guidance import guided
 from ggl.diffusion.illusions import UPRIGHT, VIEWS, anagram_of, hybrid_of
 from ggl.diffusion.noise import Noise
 from ggl.diffusion.sampler import EpsFn, Project, sample
-from ggl.priors.loading import Prior
+from ggl.lab.options import SamplingConfig
+from ggl.priors.loading import Prior, PriorFiles
 from ggl.runtime import devices
 from ggl.runtime.console import progress
 from ggl.runtime.errors import UserError
@@ -27,9 +28,9 @@ class Lab:
     """Results are [count, 3, H, W] in [0, 1]. Image N depends on the seed and on N alone."""
 
     prior: Prior
-    steps: int = 25
-    guidance: float = 5.0
-    eta: float = 1.0
+    steps: int = SamplingConfig.steps
+    guidance: float = SamplingConfig.guidance
+    eta: float = SamplingConfig.eta
     seed: int = 0
     micro_batch: int | None = None
 
@@ -51,11 +52,11 @@ class Lab:
     def encode(self, image: Tensor) -> Tensor:
         """One image [3, H, W], at the prior's size and in its space."""
         if image.ndim != 3 or len(image) != 3 or not image.is_floating_point():
-            raise ValueError(f"expected a float image [3, H, W], not {list(image.shape)}")
+            raise UserError(f"expected a float image [3, H, W], not {list(image.shape)}")
         working = resized(image[None].to(self.prior.device, torch.float32), [self.prior.size] * 2)
         return self.prior.codec.encode(working)
 
-    def walk(
+    def denoise(
         self, eps_fn: EpsFn, x: Tensor, times: Tensor, noise: Noise, project: Project | None = None
     ) -> Tensor:
         steps = sample(eps_fn, self.prior.schedule, x, times, self.eta, noise, project=project)
@@ -84,9 +85,9 @@ class Lab:
                 return torch.where(free, x, schedule.noised(x0, t).sample(noise(x)))
 
             if free is not None:
-                return self.walk(eps_for(rows), project(x, times[0]), times, noise, project)
+                return self.denoise(eps_for(rows), project(x, times[0]), times, noise, project)
             x = x if x0 is None else schedule.noised(x0, times[0]).sample(x)
-            return self.walk(eps_for(rows), x, times, noise)
+            return self.denoise(eps_for(rows), x, times, noise)
 
         size = self.micro_batch or devices.micro_batch_for(prior.device, prior.size, True)
         parts = []
@@ -159,3 +160,12 @@ class Lab:
 
     def guided_by(self, guidance: float) -> "Lab":
         return replace(self, guidance=guidance)
+
+
+def open_lab(config: SamplingConfig) -> Lab:
+    device, dtype, _ = devices.set_up(config.hardware.device, config.hardware.precision)
+    files = PriorFiles(config.prior)
+    files.check_prompt(config.prompt)
+    prior = files.load(device, dtype, embeddings=config.embeddings)
+    sampler = config.steps, config.guidance, config.eta, config.seed
+    return Lab(prior, *sampler, config.hardware.micro_batch)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 _INPUTS, _WIDTH = 40, 48
 
 
-def _loudness(x: Tensor) -> Tensor:
-    """Nearby and over the whole tile, at half the size, scaled to be about 0 +- 1."""
+def _energy(x: Tensor) -> Tensor:
+    """Log mean magnitude, nearby and over the whole tile: [B, 2, H / 2, W / 2], about 0 +- 1."""
     nearby = F.avg_pool2d(x.detach().abs().mean(1, keepdim=True), 6, 2, 2, count_include_pad=False)
     overall = nearby.mean((2, 3), keepdim=True).expand_as(nearby)
     return (torch.cat([nearby, overall], 1) + 0.002).log() + 4
@@ -31,10 +31,13 @@ class FineDetail(nn.Module):
         self.out = nn.Parameter(torch.zeros(16, _WIDTH, 3, 3))
 
     def forward(self, before: Tensor, after: Tensor, fine: Tensor) -> Tensor:
-        """`before` and `after` are the prior's input and output, enlarged; both lack `fine`."""
+        """`before` and `after` are the prior's input and output, enlarged to the tile's size.
+
+        `fine` is what shrinking took from the tile. Returns the finished tile.
+        """
         edges = after - F.avg_pool2d(after, 5, 1, 2, count_include_pad=False)
         pixels = F.pixel_unshuffle(torch.cat([4 * fine, 2 * after - 1, 16 * edges], 1), 2)
-        h = torch.cat([pixels, _loudness(fine), _loudness(after - before)], 1)
+        h = torch.cat([pixels, _energy(fine), _energy(after - before)], 1)
         h = F.silu(F.conv2d(h, self.first, self.bias[0], padding=1))
         h = h + F.silu(F.conv2d(h, self.second, self.bias[1], padding=1))
         out = F.pixel_shuffle(F.conv2d(h, self.out, padding=1), 2)

@@ -1,7 +1,7 @@
-"""A small U-Net that redraws a photo at its own size, advised by the prior's edit of a small copy.
+"""A small U-Net that restores a photo at its own size.
 
-It reads and writes the bands of a Laplacian pyramid. Each is scaled by its own loudness, so that
-faint or blurred detail arrives as strong as any other.
+It reads and writes the bands of a Laplacian pyramid. Each band is divided by its energy, so that
+faint or blurred detail reaches the network as strong as any other.
 """
 
 from itertools import pairwise
@@ -10,11 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ggl.data.filters import THUMBNAIL, resized
+from ggl.data.filters import resized
 
 _WIDTHS = (32, 64, 96, 128)  # at 1/2 to 1/16 of the image's size
 _CONTEXT = 64
-_ADVISED_LEVEL = 2
+_LARGEST_INPUT = 16  # in spreads from the mean
+_CONDITIONED_LEVEL = 2
 _MULTIPLE = 2 ** len(_WIDTHS)
 
 
@@ -36,25 +37,26 @@ class _Block(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.first, self.second = _conv(width, width, 3), _conv(width, width, 3)
-        self.dials = _zeroed(nn.Linear(_CONTEXT, 2 * width))
+        self.film = _zeroed(nn.Linear(_CONTEXT, 2 * width))
         self.first.weight.data *= 2  # keeps the variance through the activation
 
     def forward(self, h: Tensor, context: Tensor) -> Tensor:
-        gain, offset = self.dials(context)[..., None, None].chunk(2, 1)
+        gain, offset = self.film(context)[..., None, None].chunk(2, 1)
         return h + self.second(F.silu(torch.addcmul(offset, self.first(h), 1 + gain)))
 
 
-class Lens(nn.Module):
-    """Starts as the identity."""
+class RestorerNet(nn.Module):
+    """Starts as the identity. If `conditioned`, it also takes another editor's change."""
 
-    def __init__(self, seed: int = 0) -> None:
+    def __init__(self, seed: int = 0, conditioned: bool = False) -> None:
         super().__init__()
         each, widths = nn.ModuleList, list(enumerate(_WIDTHS))
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(seed)
             self.context = nn.Linear(6 + 3 * len(_WIDTHS), _CONTEXT)
             self.read = each(_conv(24, width, 1 if level else 3) for level, width in widths)
-            self.advice = _zeroed(_conv(12, _WIDTHS[_ADVISED_LEVEL], 3))
+            if conditioned:
+                self.condition = _zeroed(_conv(12, _WIDTHS[_CONDITIONED_LEVEL], 3))
             self.shrink = each(nn.Conv2d(a, b, 2, 2) for a, b in pairwise(_WIDTHS))
             self.down = each(map(_Block, _WIDTHS))
             self.summarise = each(nn.Linear(width, _CONTEXT) for width in _WIDTHS)
@@ -66,7 +68,7 @@ class Lens(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def _network(
-        self, inputs: list[Tensor], statistics: Tensor, advice: Tensor | None
+        self, inputs: list[Tensor], statistics: Tensor, condition: Tensor | None
     ) -> tuple[list[Tensor], Tensor]:
         """What to add at each level, coarsest first; and a gain and an offset for the whole."""
         context, skips = F.silu(self.context(statistics)), list[Tensor]()
@@ -74,8 +76,8 @@ class Lens(nn.Module):
             h = self.read[level](_packed(x))
             if level:
                 h = h + self.shrink[level - 1](skips[-1])
-            if level == _ADVISED_LEVEL and advice is not None:
-                h = h + self.advice(_packed(resized(advice, x.shape[2:])))
+            if level == _CONDITIONED_LEVEL and condition is not None:
+                h = h + self.condition(_packed(resized(condition, x.shape[2:])))
             skips.append(self.down[level](h, context))
             context = context + 0.5 * F.silu(self.summarise[level](skips[-1].abs().mean((2, 3))))
         h, outputs = self.middle(skips.pop(), context), []
@@ -88,25 +90,27 @@ class Lens(nn.Module):
         return outputs, self.exposure(context).float()
 
     def forward(
-        self, whole: Tensor, tiles: Tensor, change: Tensor | None, dtype: torch.dtype
+        self, tiles: Tensor, thumbnails: Tensor, dtype: torch.dtype, change: Tensor | None = None
     ) -> Tensor:
-        """`whole` is the photo that each tile is from, and `change` what the prior did to it."""
-        small, (height, width) = resized(whole, THUMBNAIL), tiles.shape[2:]
-        mean = small.mean((2, 3), keepdim=True)
-        spread = (small - mean).square().mean((1, 2, 3), keepdim=True).sqrt() + 0.005
+        """Restore `tiles` [B, 3, H, W], given thumbnails of the photos that they come from."""
+        height, width = tiles.shape[2:]
+        mean = thumbnails.mean((2, 3), keepdim=True)
+        spread = (thumbnails - mean).square().mean((1, 2, 3), keepdim=True).sqrt() + 0.005
+        # A fine pattern vanishes from a thumbnail, and would be divided by almost nothing.
+        spread = spread.maximum((tiles - mean).abs().amax((1, 2, 3), keepdim=True) / _LARGEST_INPUT)
         margins = (0, -width % _MULTIPLE, 0, -height % _MULTIPLE)
         levels = [F.pad((tiles - mean) / spread, margins, mode="replicate")]
         for _ in _WIDTHS:
             levels.append(resized(levels[-1], [side // 2 for side in levels[-1].shape[2:]]))
         bands = [fine - resized(coarse, fine.shape[2:]) for fine, coarse in pairwise(levels)]
-        loudness = [band.abs().mean((2, 3), keepdim=True) + 0.002 / spread for band in bands]
-        bands = [0.6 * b / x.mean(1, keepdim=True) for b, x in zip(bands, loudness, strict=True)]
-        scales = torch.cat([spread.expand_as(mean), *loudness], 1)
+        energies = [band.abs().mean((2, 3), keepdim=True) + 0.002 / spread for band in bands]
+        bands = [0.6 * b / x.mean(1, keepdim=True) for b, x in zip(bands, energies, strict=True)]
+        scales = torch.cat([spread.expand_as(mean), *energies], 1)
         statistics = torch.cat([4 * mean - 2, scales.log() + 2], 1).flatten(1)
         inputs = [torch.cat(pair, 1) for pair in zip(levels, bands, strict=False)]
         with torch.autocast(tiles.device.type, dtype, enabled=dtype != torch.float32):
-            advice = None if change is None else 30 * change
-            outputs, exposure = self._network(inputs, statistics, advice)
+            condition = None if change is None else 30 * change
+            outputs, exposure = self._network(inputs, statistics, condition)
         added = 2 * outputs[0][:, :3]  # the coarsest level has the most to move
         for output, band in zip(outputs, reversed(bands), strict=True):
             added = resized(added, band.shape[2:]) + output[:, :3] + output[:, 3:] * band

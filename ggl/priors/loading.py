@@ -173,6 +173,10 @@ class PriorFiles:
         if prompt and not self.takes_prompts:
             raise UserError(f"{self.name} takes no prompt; drop --prompt or use Stable Diffusion")
 
+    def check_targets(self, targets: str) -> None:
+        if not lora.targeted(self._network(), targets):
+            raise UserError(f"{self.name} has no {targets} layer to adapt; add --targets wide")
+
     def check_lora(self, tensors: dict[str, Tensor]) -> None:
         """Find a LoRA that doesn't fit, without loading weights."""
         if tensors:

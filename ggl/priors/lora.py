@@ -56,6 +56,11 @@ def adaptable(network: nn.Module) -> list[str]:
     return [name for name, module in network.named_modules() if isinstance(module, kinds)]
 
 
+def targeted(network: nn.Module, targets: str) -> list[str]:
+    suffixes = tuple(f".{target}" for target in TARGETS[targets])
+    return [name for name in adaptable(network) if f".{name}".endswith(suffixes)]
+
+
 def layers(network: nn.Module) -> dict[str, LoRA]:
     return {name: module for name, module in network.named_modules() if isinstance(module, LoRA)}
 
@@ -72,16 +77,14 @@ def attach(
     network: nn.Module, targets: str, rank: int, generator: torch.Generator, gaussian: bool = False
 ) -> None:
     """Add adapters, with alpha = rank, that change nothing until they are trained."""
-    suffixes = tuple(f".{target}" for target in TARGETS[targets])
-    for name in adaptable(network):
-        if f".{name}".endswith(suffixes):
-            down = _wrap(network, name, rank, rank).down
-            start, bound = torch.empty(down.shape), 1 / math.sqrt(down[0].numel())
-            if gaussian:
-                start.normal_(0, 1 / rank, generator=generator)
-            else:
-                start.uniform_(-bound, bound, generator=generator)
-            down.data.copy_(start)
+    for name in targeted(network, targets):
+        down = _wrap(network, name, rank, rank).down
+        start, bound = torch.empty(down.shape), 1 / math.sqrt(down[0].numel())
+        if gaussian:
+            start.normal_(0, 1 / rank, generator=generator)
+        else:
+            start.uniform_(-bound, bound, generator=generator)
+        down.data.copy_(start)
 
 
 def state(network: nn.Module) -> dict[str, Tensor]:
@@ -127,7 +130,7 @@ def merge(network: nn.Module) -> None:
 @contextmanager
 def per_image(network: nn.Module, count: int) -> Iterator[dict[Tensor, Tensor]]:
     """Each factor's `count` copies, one an image, so that each image leaves its own gradient."""
-    adapted, copies = layers(network).values() if count else [], {}
+    adapted, copies = layers(network).values(), {}
     for layer in adapted:
         for factor in (layer.down, layer.up):
             copies[factor] = factor.detach().expand(count, *factor.shape).clone().requires_grad_()

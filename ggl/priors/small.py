@@ -14,6 +14,7 @@ from ggl.runtime import devices
 from ggl.runtime.archive import read_archive, write_archive
 from ggl.runtime.errors import UserError
 from ggl.runtime.hub import own_prior_file
+from ggl.runtime.records import record
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,14 @@ class SmallPrior:
         write_archive(path, {"weights": self.weights}, header)
 
 
+@dataclass(frozen=True)
+class _Header:
+    format: int
+    unet: SmallConfig
+    scheduler: dict[str, Any] | None
+    classes: tuple[str, ...]
+
+
 def read_small_prior(name: str) -> SmallPrior | None:
     """None if the name is of another tool's model."""
     path = own_prior_file(name)
@@ -42,8 +51,8 @@ def read_small_prior(name: str) -> SmallPrior | None:
         return None
     if "unet" not in header:
         raise UserError(f"{name} is not a prior; give a model, or a run of ggl train-prior")
-    config = SmallConfig(**header["unet"])
-    return SmallPrior(config, header["scheduler"], header["classes"], groups["weights"])
+    found = record(_Header, header, path)
+    return SmallPrior(found.unet, found.scheduler, list(found.classes), groups.get("weights", {}))
 
 
 def load_denoiser(run: str | Path, device: str | torch.device = "auto") -> nn.Module:

@@ -1,6 +1,7 @@
 """Safetensors files. Ours hold named groups of tensors, and one versioned JSON header."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,9 @@ def read_archive(path: Path) -> tuple[Groups, dict[str, Any] | None]:
     tensors, metadata = read_tensors(path)
     if "ggl" not in metadata:
         return {"": tensors}, None
-    header = json.loads(metadata["ggl"])
+    header: Any = None
+    with suppress(ValueError):
+        header = json.loads(metadata["ggl"])
     check_format(header, path)
     groups: Groups = {}
     for key, tensor in tensors.items():

@@ -1,11 +1,14 @@
 """Messages and progress go to standard output, which leaves standard error to mistakes."""
 
 import sys
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
 from ggl.runtime.distributed import is_main
+
+T = TypeVar("T")
 
 
 def say(message: str) -> None:
@@ -37,3 +40,11 @@ def progress(description: str, total: float, **options: Any) -> tqdm:
         maxinterval=60,
         **options,
     )
+
+
+def tracked(description: str, work: Sequence[T]) -> Iterator[T]:
+    """The items of `work`, under a bar."""
+    with progress(description, len(work)) as bar:
+        for item in work:
+            yield item
+            bar.update()

@@ -1,21 +1,17 @@
-"""Choose the device, the precision and whether to compile."""
+"""Choose the device, the precision and how many images a pass can take."""
 
 import ctypes
 import math
-import os
 import platform
-import shutil
 import sys
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from ggl.runtime import distributed
+from ggl.runtime.compiling import Compiler
 from ggl.runtime.errors import UserError
 
-# Compiling takes minutes and saves a fraction of each step, so short jobs never get it back.
-COMPILE_PAYS_AFTER_S = {"cpu": 3600.0, "cuda": 600.0}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -44,6 +40,19 @@ def pick_dtype(
     return torch.float32 if training else torch.float16
 
 
+class Hardware(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+    compiler: Compiler
+
+
+def set_up(device: str, precision: str, compile: str = "off", training: bool = False) -> Hardware:
+    """How every command starts."""
+    chosen = pick_device(device)
+    keep_freed_memory()
+    return Hardware(chosen, pick_dtype(chosen, precision, training), Compiler(compile, chosen))
+
+
 def micro_batch_for(device: torch.device, size: int, training: bool) -> int:
     """Images a pass: enough to keep the device busy, few enough to fit a small one."""
     pixels = 2**15
@@ -51,24 +60,6 @@ def micro_batch_for(device: torch.device, size: int, training: bool) -> int:
         gib = torch.cuda.get_device_properties(device).total_memory / 2**30
         pixels *= 2 ** int(math.log2(max(1, gib)))
     return max(1, pixels * (1 if training else 2) // size**2)
-
-
-def should_compile(choice: str, device: torch.device, job_seconds: float) -> bool:
-    has_compiler = shutil.which(os.environ.get("CXX", "c++")) is not None
-    if device.type == "cuda":
-        from torch.utils._triton import has_triton
-
-        has_compiler = has_compiler and has_triton()
-    if choice == "on" and not has_compiler:
-        raise UserError("--compile on needs a C++ compiler, and Triton on CUDA; drop the flag")
-    if choice != "auto":
-        return choice == "on"
-    return has_compiler and job_seconds > COMPILE_PAYS_AFTER_S.get(device.type, float("inf"))
-
-
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """One graph for each shape. A graph break is an error, so that none goes unnoticed."""
-    return torch.compile(function, fullgraph=True, dynamic=False)
 
 
 def peak_memory(device: torch.device) -> int:

@@ -1,4 +1,4 @@
-"""Several processes under torchrun. With one, every function here does the obvious nothing."""
+"""Several processes under torchrun. With one, every function here is a no-op."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -46,9 +46,9 @@ def gathered(value: T) -> list[T]:
     return values
 
 
-def summed(figures: dict[str, float]) -> dict[str, float]:
+def summed(metrics: dict[str, float]) -> dict[str, float]:
     totals: dict[str, float] = {}
-    for part in gathered(figures):
+    for part in gathered(metrics):
         totals |= {name: totals.get(name, 0) + value for name, value in part.items()}
     return totals
 

@@ -3,3 +3,7 @@
 
 class UserError(Exception):
     """Something the user can put right. The message names the cause and the remedy."""
+
+
+class ImageError(UserError, ValueError):
+    """A program passed something that is no image."""

@@ -8,7 +8,7 @@ from typing import Any
 from ggl.runtime.errors import UserError
 
 CLASSIFIER_NAME = re.compile(r"(clip|open_clip|timm|hf|probe):(.+?)(?:@([1-9]\d*))?")
-ASSETS = Path(__file__).parent / "assets"
+ASSETS = Path(__file__).parents[1] / "assets"
 PRIOR_FILE = "prior.safetensors"  # in a run of train-prior
 PICKLE_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth", ".pkl")
 PICKLE_REMEDY = "pickles can run code and are never opened; get or convert a .safetensors copy"

@@ -1,16 +1,15 @@
-"""Run folders: where they go, what they hold, and the settings that they were made with."""
+"""Run folders: where they go and what they hold."""
 
+import json
 import re
-from dataclasses import asdict, replace
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from ggl.config import LoopOptions
 from ggl.runtime.errors import UserError
-from ggl.runtime.files import write_json
-from ggl.runtime.hub import ASSETS, read_json, same_model
+from ggl.runtime.hub import ASSETS
 
-FORMAT = 3
+FORMAT = 4
 CONFIG = "config.json"
 METRICS = "metrics.jsonl"
 CHECKPOINT = "checkpoint.safetensors"
@@ -21,23 +20,14 @@ SHEET = "before-after.png"
 CURVES = "curves.png"
 LORA_FILES = ("pytorch_lora_weights.safetensors", "adapter_model.safetensors")
 ROOT = Path("runs")
-LENGTHS = ("minutes", "epochs", "updates")
-# A resumed run may move to another machine, find its data elsewhere, or go on for longer.
-_MAY_CHANGE = {"out", "resume", "data", "class_names", "download", "skip_unreadable", *LENGTHS}
-_MAY_CHANGE |= {"device", "precision", "compile", "micro_batch", "recompute", "checkpoint_minutes"}
-_MAY_CHANGE |= {"tensorboard", "dry_run", "queries"}
-# What format 1 did where it had no setting.
-_FORMAT_1 = {"tile": 0}
-_FORMAT_1_PPO = {"group": 1, "tone": False, "pixel_weight": 0.0}
-
-T = TypeVar("T", bound=LoopOptions)
 
 
-def check_format(header: dict[str, Any], path: Path) -> None:
-    if header.get("format") not in range(1, FORMAT + 1):
-        raise UserError(
-            f"{path} has format {header.get('format')}, too new for this ggl; upgrade ggl"
-        )
+def check_format(header: object, path: Path) -> None:
+    version = header.get("format") if isinstance(header, dict) else None
+    if not isinstance(version, int) or version < 1:
+        raise UserError(f"{path} has no format number; restore the file as ggl wrote it")
+    if version > FORMAT:
+        raise UserError(f"{path} has format {version}, too new for this ggl; upgrade ggl")
 
 
 def shipped_glasses() -> dict[str, Path]:
@@ -86,40 +76,10 @@ def check_free(folder: Path, resume: bool) -> None:
         raise UserError(f"{folder} holds other files; give --out a new or empty folder")
 
 
-def write_config(folder: Path, options: LoopOptions) -> None:
-    config = {"format": FORMAT, "trainer": options.trainer, "options": asdict(options)}
-    write_json(folder / CONFIG, config)
-
-
-def saved_options(folder: Path, defaults: T) -> T:
-    config = read_json(folder / CONFIG)
-    check_format(config, folder / CONFIG)
-    if config["trainer"] != defaults.trainer:
-        raise UserError(f"{folder} is a run of train-{config['trainer']}; resume it with that")
-    saved = config["options"]
-    if config["format"] == 1:
-        saved |= _FORMAT_1 | (_FORMAT_1_PPO if defaults.trainer == "rl" else {})
-    if config["format"] < 3 and defaults.trainer == "sft":
-        saved["lens"] = False
-    saved |= {name: Path(saved[name]) for name in ("data", "class_names") if saved[name]}
-    saved |= {name: tuple(value) for name, value in saved.items() if isinstance(value, list)}
-    saved |= {"out": folder, "download": False}
-    return replace(defaults, **saved)
-
-
-def check_same_settings(folder: Path, options: LoopOptions) -> None:
-    saved, given = asdict(saved_options(folder, type(options)())), asdict(options)
-
-    def shown(value: object) -> str:
-        return (" ".join(map(str, value)) or "unset") if isinstance(value, tuple) else str(value)
-
-    differences = [
-        f"--{name.replace('_', '-')} {shown(saved[name])} (now {shown(given[name])})"
-        for name in given
-        if name not in _MAY_CHANGE and saved[name] != given[name]
-        if not (name in ("prior", "classifier") and same_model(saved[name], given[name]))
-    ]
-    if differences:
-        raise UserError(
-            f"{folder} was started with {', '.join(differences)}; drop that, or use a new --out"
-        )
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """The log's entries, less any line that a kill or a full disk cut short."""
+    entries = []
+    for line in (folder / METRICS).read_bytes().splitlines():
+        with suppress(ValueError):
+            entries.append(json.loads(line))
+    return [entry for entry in entries if isinstance(entry, dict) and "update" in entry]

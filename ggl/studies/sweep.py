@@ -1,21 +1,22 @@
 """Train a run at each point of a grid, and compare them on validation data."""
 
-import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Literal
 
-from ggl.config import RlOptions, SftOptions
-from ggl.recipes import default_edit
+from ggl.config import RlConfig, SftConfig
+from ggl.recipes import DENOISE_SAMPLER, Settings
 from ggl.runtime import runs
 from ggl.runtime.console import say
 from ggl.runtime.errors import UserError
 from ggl.runtime.files import replacing
-from ggl.training.launch import train
+from ggl.runtime.records import updated
+from ggl.training.settings import recipe_defaults, resolve
 
 Point = dict[str, float]
 ACCURACY, ALONE = "validation top-1", "classifier alone"
+TRAINERS: dict[str, type[SftConfig | RlConfig]] = {"sft": SftConfig, "rl": RlConfig}
 _SWEPT = ("strength", "lr", "guidance")
 
 
@@ -34,33 +35,41 @@ class SweepOptions:
     """These need a --prompt."""
 
 
-def grid(sweep: SweepOptions, options: SftOptions | RlOptions) -> list[Point]:
-    if sweep.guidances and not options.prompt:
+def _config(point: Point, sweep: SweepOptions, given: Settings) -> SftConfig | RlConfig:
+    run = sweep.out / "_".join(f"{name}-{value:.10g}" for name, value in point.items())
+    return resolve(TRAINERS[sweep.trainer], given | point | {"out": run, "resume": True})
+
+
+def grid(sweep: SweepOptions, given: Settings) -> list[Point]:
+    """`given` holds the trainer's own flags. Every point is checked before any is trained."""
+    usual = updated(recipe_defaults(TRAINERS[sweep.trainer], given.get("recipe")), given)
+    if sweep.guidances and not usual.edit.prompt:
         raise UserError("guidance does nothing without a prompt; add --prompt TEXT")
     lists = [sweep.strengths, sweep.lrs, sweep.guidances]
     if not any(lists):
-        strength = options.strength or default_edit("", 0, options.recipe).strength
+        strength, lr = usual.edit.strength or DENOISE_SAMPLER["strength"], usual.optimiser.lr
+        has_prior = usual.edit.editor != "restorer"
         lists = [
-            (strength / 2, strength, min(1, 2 * strength)),
-            (options.lr / 4, options.lr, 4 * options.lr),
-            (1.0, 3.0, 7.0) if options.prompt else (),
+            (strength / 2, strength, min(1, 2 * strength)) if has_prior else (),
+            (lr / 4, lr, 4 * lr),
+            (1.0, 3.0, 7.0) if usual.edit.prompt else (),
         ]
     axes = {name: sorted(set(values)) for name, values in zip(_SWEPT, lists, strict=True) if values}
     points = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
     for point in points:
-        replace(options, **point).check()  # type: ignore[arg-type]
+        _config(point, sweep, given)
     return points
 
 
-def score(point: Point, options: SftOptions | RlOptions, folder: Path) -> Point:
-    """The point, with the figures of its run's last validation."""
-    run = folder / "_".join(f"{name}-{value:.10g}" for name, value in point.items())
-    say(f"\n== {run.name}")
-    train(replace(options, **point, out=run, resume=True))  # type: ignore[arg-type]
-    entries = map(json.loads, (run / runs.METRICS).read_text().splitlines())
+def score(point: Point, sweep: SweepOptions, given: Settings) -> Point:
+    """The point, with the metrics of its run's last validation."""
+    from ggl.training.train import train
+
+    say("\n== " + ", ".join(f"{name} {value:g}" for name, value in point.items()))
+    entries = runs.read_metrics(train(_config(point, sweep, given)))
     last = [entry for entry in entries if "validation_accuracy" in entry][-1]
-    figures = {ACCURACY: "accuracy", ALONE: "original", "cross-entropy": "loss", "n": "n"}
-    return point | {title: last[f"validation_{key}"] for title, key in figures.items()}
+    columns = {ACCURACY: "accuracy", ALONE: "original", "cross-entropy": "loss", "n": "n"}
+    return point | {title: last[f"validation_{key}"] for title, key in columns.items()}
 
 
 def plot(results: list[Point], path: Path) -> None:

@@ -1,31 +1,32 @@
 """The paper's tables, measured. Whatever --out already holds is not done again."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import tyro
 
-import ggl
-from ggl.config import CLIP, DeviceOptions, Options
+from ggl.config import CLIP, Config, EvaluateConfig, HardwareOptions, RlConfig, SftConfig
 from ggl.data.corruptions import STANDARD
 from ggl.runtime.console import say
 from ggl.runtime.errors import UserError
 from ggl.runtime.files import write_json
 from ggl.runtime.hub import CLASSIFIER_NAME, absolute_classifier, absolute_name, read_json
+from ggl.runtime.records import Count, flattened, updated
 from ggl.runtime.runs import FORMAT, glasses_path
 from ggl.runtime.seeds import digest
 from ggl.studies import published
+from ggl.training.settings import resolve
 
 Row = dict[str, Any]
 Lines = list[list[str]]
 SETTINGS = "settings.json"
 _HEADS = ["", "n", "top-1", "top-3", "top-5", "published"]
-_MAY_CHANGE = ("out", "data", "loras", "device", "precision", "micro_batch")
+_MAY_CHANGE = ("out", "data", "loras", "device", "precision", "micro_batch", "compile")
 
 
 @dataclass(frozen=True, kw_only=True)
-class TableOptions(DeviceOptions):
+class TableOptions(Config):
     """Train and evaluate all that one of the paper's tables needs. Run it again to resume."""
 
     table: tyro.conf.Positional[Literal["cod10k", "prompts", "cifar10-c", "imagenet-c"]]
@@ -38,16 +39,18 @@ class TableOptions(DeviceOptions):
     classifier: str = CLIP
     prior: str | None = None
     """A hub name, a diffusers folder or an SD 1.x .safetensors file."""
-    limit: int | None = None
+    limit: Count | None = None
     """Score a seeded, stratified subset of this many images."""
-    updates: int | None = None
+    updates: Count | None = None
     """Train each run for this many batches; by default, as long as its recipe says."""
-    batch: int | None = None
+    batch: Count | None = None
     """Images an update; by default each recipe's."""
+    seed: int = 0
+    hardware: HardwareOptions = HardwareOptions()
 
     def check(self) -> None:
-        super().check()
-        Options(data=self.data, prior=self.prior, classifier=self.classifier).check()
+        models = {"data": self.data, "prior": self.prior, "classifier": self.classifier}
+        updated(EvaluateConfig(), models).check()
         if self.loras and self.table != "cod10k":
             raise UserError(f"the {self.table} table has no row for a LoRA; drop --loras")
         for lora in self.loras:
@@ -56,7 +59,7 @@ class TableOptions(DeviceOptions):
 
 def _checked_settings(options: TableOptions) -> dict[str, Any]:
     """Finished evaluations are reused, so they must have been made for the same table."""
-    given = {name: value for name, value in asdict(options).items() if name not in _MAY_CHANGE}
+    given = {name: value for name, value in flattened(options).items() if name not in _MAY_CHANGE}
     given |= {
         "classifier": absolute_classifier(options.classifier),
         "data": options.data.resolve().name,
@@ -64,8 +67,10 @@ def _checked_settings(options: TableOptions) -> dict[str, Any]:
     given |= {"prior": options.prior and absolute_name(options.prior), "format": FORMAT}
     if (path := options.out / SETTINGS).exists():
         saved = read_json(path)
-        if changed := [name for name in given if name != "format" and saved[name] != given[name]]:
-            was = f"{changed[0]} {saved[changed[0]]}"
+        if changed := [
+            name for name in given if name != "format" and saved.get(name) != given[name]
+        ]:
+            was = f"{changed[0]} {saved.get(changed[0])}"
             raise UserError(f"{options.out} was started with {was}; match that, or change --out")
     elif any(path.name != "results" for path in options.out.glob("[!.]*")):
         raise UserError(f"{options.out} holds other files; give --out a new or empty folder")
@@ -77,24 +82,30 @@ class _Study:
     options: TableOptions
 
     def _settings(self, *names: str) -> dict[str, Any]:
-        shared = ("data", "classifier", "prior", "seed", "device", "precision", "micro_batch")
-        return {name: getattr(self.options, name) for name in (*shared, *names)}
+        shared = ("data", "classifier", "seed", *vars(self.options.hardware))
+        settings = flattened(self.options)
+        return {name: settings[name] for name in (*shared, *names) if settings[name] is not None}
 
-    def train(self, name: str, trainer: str, **settings: Any) -> Path:
+    def train(self, name: str, kind: type[SftConfig | RlConfig], **settings: Any) -> Path:
+        from ggl.training.train import train
+
         folder = self.options.out / "runs" / name
         if not (self.options.out / "results" / name / "results.json").exists():
             say(f"\n== training {name}")
-            settings = self._settings("updates", "batch") | settings
-            getattr(ggl, f"train_{trainer}")(**settings, out=folder, resume=True)
+            settings = self._settings("prior", "updates", "batch") | settings
+            train(resolve(kind, settings | {"out": folder, "resume": True}))
         return folder
 
     def evaluate(self, name: str, run: Path | None = None, **settings: Any) -> list[Row]:
         """The rows: `original` first, then any `base`, and the run's last."""
+        from ggl.evaluation.evaluate import evaluate
+
         folder = self.options.out / "results" / name
         if not ((self.options.out / SETTINGS).exists() and (folder / "results.json").exists()):
             say(f"\n== evaluating {name}")
-            settings = self._settings("limit") | {"base": False} | settings
-            ggl.evaluate(run or (), **settings, out=folder)
+            shared = self._settings("limit", "prior") if run else self._settings("limit")
+            config = updated(EvaluateConfig(out=folder, base=False), shared | settings)
+            evaluate([str(run)] if run else [], config)
         return read_json(folder / "results.json")["rows"]
 
 
@@ -124,9 +135,9 @@ def _camouflage(study: _Study, alone: Row) -> Lines:
         probe = study.evaluate("probe", classifier=f"probe:{options.classifier.partition(':')[2]}")
         lines.append(_line("linear probe", probe[0]))
     for name, trainer, recipe in (
-        ("paper-sft", "sft", "paper"),
-        ("paper-rl", "rl", "paper"),
-        ("restore", "sft", "restore"),
+        ("paper-sft", SftConfig, "paper"),
+        ("paper-rl", RlConfig, "paper"),
+        ("restore", SftConfig, "restore"),
     ):
         rows = study.evaluate(name, study.train(name, trainer, recipe=recipe), base=True)
         if name == "paper-sft":  # there, the original has been to the prior's size and back
@@ -139,7 +150,7 @@ def _camouflage(study: _Study, alone: Row) -> Lines:
 def _prompts(study: _Study, alone: Row) -> Lines:
     lines = [_HEADS, _line("classifier alone", alone, published.TABLE_1["classifier"])]
     for name, prompt in published.PROMPTS.items():
-        run = study.train(name, "sft", recipe="paper", prompt=prompt)
+        run = study.train(name, SftConfig, recipe="paper", prompt=prompt)
         theirs = () if prompt else published.TABLE_1["paper-sft"]
         lines.append(_line(name, study.evaluate(name, run)[-1], theirs))
     leaky = study.evaluate("oracle-told", run, prompt="oracle")[-1]

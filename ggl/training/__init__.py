@@ -1,1 +1,1 @@
-"""The two trainers, and the loop that they share."""
+"""Training: `train.py` wires a run, `loop.py` fits it, and each objective has a file."""

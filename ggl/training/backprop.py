@@ -1,53 +1,56 @@
-"""Supervised fine-tuning: backpropagate through the sampler, the decoder and the classifier."""
+"""Supervised fine-tuning: backpropagate a loss through the classifier and the editor.
+
+For a diffusion editor that is the paper's SFT: through the decoder and each step of the sampler.
+"""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ggl.config import SftOptions
+from ggl.classifiers.classifier import Classifier
 from ggl.data.dataset import Batch
-from ggl.diffusion.noise import Noise
+from ggl.editors.editor import Editor
 from ggl.runtime import distributed
-from ggl.training.job import Job, trains_on_crops
-from ggl.training.losses import crop_losses
-from ggl.training.task import Update
+from ggl.training.contexts import Contexts
+from ggl.training.crops import Crops
+from ggl.training.losses import Prediction, Term, cross_entropy
+from ggl.training.objective import Metrics, Progress
 
 
-def backprop(job: Job, options: SftOptions) -> Update:
-    editor, classifier = job.editor, job.classifier
-    parameters = list(job.parameters().values())
-    tracked_steps = min(len(editor.times) - 1, options.last_steps or len(editor.times))
-    worth_it = tracked_steps > 1 and not editor.prior.codec.lossless
-    editor.recomputes = options.recompute == "on" or (options.recompute == "auto" and worth_it)
+@dataclass
+class Backprop:
+    editor: Editor
+    classifier: Classifier
+    terms: list[Term]
+    contexts: Contexts
+    micro_batch: int
+    crops: Crops | None = None
 
-    def losses(part: Batch) -> dict[str, Tensor]:
-        noise, prompts = Noise(options.seed, part.ids), job.oracle(part.labels)
-        edited = editor(part.images, noise, prompts, options.last_steps)
-        features = classifier.features(edited)
-        logits = classifier.head(features)
-        cross_entropy = F.cross_entropy(logits, part.labels)
-        loss = options.label_weight * cross_entropy
-        if part.clean is not None and options.pixel_weight:
-            loss = loss + options.pixel_weight * part.pixel_error(edited)
-        if part.clean is not None and part.known is None and options.feature_weight:
-            with torch.no_grad():
-                target = classifier.features(part.clean)
-            distance = 1 - F.cosine_similarity(features, target).mean()
-            loss = loss + options.feature_weight * distance
-        accuracy = 100 * (logits.argmax(1) == part.labels).float().mean()
-        return {"loss": loss, "accuracy": accuracy, "cross_entropy": cross_entropy}
-
-    measure = crop_losses(job, options) if trains_on_crops(options, editor.edit) else losses
-
-    def update(batch: Batch, number: int, step: Callable[[], None]) -> dict[str, float]:
+    def update(self, batch: Batch, progress: Progress, step: Callable[[], None]) -> Metrics:
+        parameters = [p for p in self.editor.parameters() if p.requires_grad]
+        batch = self.crops(batch, progress.share) if self.crops else batch
         totals: dict[str, Tensor] = {}
-        for part in job.parts(batch):
-            share, figures = len(part.ids) / len(batch.ids), measure(part)
-            (share * figures["loss"]).backward(inputs=parameters)  # never a user's own weights
-            totals = {k: totals.get(k, 0) + share * v.detach() for k, v in figures.items()}
+        for part in batch.own_parts(self.micro_batch):
+            # Edit, classify, and add up the weighted terms.
+            output = self.editor(part.images, self.contexts(part, progress.share))
+            prediction = Prediction(output, part, self.classifier)
+            loss = torch.stack([w * term(prediction) for w, term in self.terms if w]).sum()
+
+            # Each micro-batch counts by its size. A user's own classifier gets no gradient.
+            share = len(part.ids) / len(batch.ids)
+            (share * loss).backward(inputs=parameters)
+
+            for name, value in {"loss": loss, **self._label_metrics(prediction)}.items():
+                totals[name] = totals.get(name, 0) + share * value.detach()
         step()
         return distributed.summed({name: float(total) for name, total in totals.items()})
 
-    return update
+    @torch.no_grad()
+    def _label_metrics(self, prediction: Prediction) -> dict[str, Tensor]:
+        if self.crops:
+            return {}
+        is_right = prediction.logits.argmax(1) == prediction.batch.labels
+        accuracy = 100 * is_right.float().mean()
+        return {"accuracy": accuracy, "cross_entropy": cross_entropy(prediction)}

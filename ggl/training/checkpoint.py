@@ -1,74 +1,66 @@
 """The state from which a run continues exactly."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
-import torch
+from torch import Tensor
 
+from ggl.glasses import migrate
 from ggl.runtime import distributed, runs
-from ggl.runtime.archive import Groups, check_tensors, read_archive, write_archive
+from ggl.runtime.archive import Groups, read_archive, write_archive
 from ggl.runtime.errors import UserError
-from ggl.training.task import Task
+from ggl.runtime.records import Natural, Weight, record
 
 
 @dataclass
 class State:
-    update: int = 0
-    seconds: float = 0.0
-    validation_seconds: float = 0.0
-    validated_at: int = 0  # the update
+    update: Natural = 0
+    seconds: Weight = 0.0  # of training and validation, without compilation
+    validation_seconds: Weight = 0.0
+    validated_at: Natural = 0  # the update
     best_score: float | None = None
-    queries: int = 0
-    skipped: int = 0  # updates with a NaN gradient
-    skipped_in_a_row: int = 0
+    queries: Natural = 0
+    skipped: Natural = 0  # updates with a NaN gradient
+    skipped_in_a_row: Natural = 0
     compiled: bool = False
-    metrics_bytes: int = 0  # later lines of the log are dropped on resuming, and written again
+    metrics_bytes: Natural = 0  # later lines of the log are dropped on resuming, and written again
 
 
-class Snapshot:
-    """A copy taken between updates, so that it can be saved whenever the run is cut short."""
+@dataclass(frozen=True)
+class _Header:
+    format: int
+    fingerprint: int
+    state: State
 
-    def __init__(self, task: Task, optimiser: torch.optim.Optimizer, state: State) -> None:
-        self.task, self.state = task, asdict(state)
-        self.groups: Groups = dict(task.constants())
-        for name, parameter in task.parameters().items():
-            for group, value in {
-                "weights": parameter,
-                **optimiser.state.get(parameter, {}),
-            }.items():
-                self.groups.setdefault(group, {})[name] = value.detach().clone()
 
-    def save(self) -> None:
+@dataclass
+class Checkpoint:
+    fingerprint: int  # of the images and their labels
+    state: State = field(default_factory=State)
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    optimiser: Groups = field(default_factory=dict)
+    probe: dict[str, Tensor] = field(default_factory=dict)  # so that resuming needn't fit it again
+
+    def save(self, folder: Path) -> None:
         if distributed.is_main():
-            header = {"fingerprint": self.task.fingerprint, "state": self.state}
-            write_archive(self.task.folder / runs.CHECKPOINT, self.groups, header)
+            groups = {"weights": self.weights, "probe": self.probe, **self.optimiser}
+            header = {"fingerprint": self.fingerprint, "state": asdict(self.state)}
+            write_archive(folder / runs.CHECKPOINT, groups, header)
 
 
-def check_same_data(header: dict[str, object] | None, fingerprint: int, folder: object) -> None:
-    if not header or header["fingerprint"] != fingerprint:
+def read_checkpoint(folder: Path, fingerprint: int) -> Checkpoint:
+    """The folder's, which must be for the same data; or an empty one for a new run."""
+    path = folder / runs.CHECKPOINT
+    if not path.exists():
+        return Checkpoint(fingerprint)
+    groups, stored = read_archive(path)
+    if stored:
+        migrate.checkpoint(groups, stored)
+    header = record(_Header, stored, path)
+    if header.fingerprint != fingerprint:
         raise UserError(
             f"the images or classes in --data differ from those that {folder} was started "
             "with; put them back, or use a new --out"
         )
-
-
-def restore(task: Task, optimiser: torch.optim.Optimizer) -> State:
-    path = task.folder / runs.CHECKPOINT
-    if not path.exists():
-        return State()
-    groups, header = read_archive(path)
-    check_same_data(header, task.fingerprint, task.folder)
-    assert header
-    parameters = task.parameters()
-    check_tensors(parameters, groups["weights"], path)
-    for name, parameter in parameters.items():
-        parameter.data.copy_(groups["weights"][name])
-    saved = optimiser.state_dict()
-    for index, name in enumerate(name for name, p in parameters.items() if p.requires_grad):
-        if name in groups.get("step", {}):
-            kept = (group for group in groups if group != "weights" and name in groups[group])
-            saved["state"][index] = {group: groups[group][name] for group in kept}
-    optimiser.load_state_dict(saved)
-    state = header["state"]
-    if header["format"] == 1:
-        state["best_score"] = state.pop("best_accuracy")
-    return State(**state)
+    weights, probe = groups.pop("weights", {}), groups.pop("probe", {})
+    return Checkpoint(fingerprint, header.state, weights, groups, probe)

@@ -1,4 +1,4 @@
-"""A run's figures: a line of JSON each, curves, and TensorBoard if it was asked for."""
+"""A run's metrics: a line of JSON each, curves, and TensorBoard if it was asked for."""
 
 import json
 import math
@@ -19,17 +19,17 @@ class Log:
         if not distributed.is_main():
             return
         with self.path.open("ab") as file:
-            file.truncate(min(state.metrics_bytes, file.tell()))
+            file.truncate(self.path.read_bytes()[: state.metrics_bytes].rfind(b"\n") + 1)
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
             self.board = SummaryWriter(folder / "tensorboard", purge_step=state.update + 1)
 
-    def add(self, figures: dict[str, Any]) -> None:
+    def add(self, metrics: dict[str, Any]) -> None:
         if not distributed.is_main():
             return
         state = self.state
-        entry = {"update": state.update, "seconds": round(state.seconds, 2), **figures}
+        entry = {"update": state.update, "seconds": round(state.seconds, 2), **metrics}
         entry |= {"queries": state.queries} if state.queries else {}
         numbers = {name: value for name, value in entry.items() if isinstance(value, int | float)}
         entry |= {name: None for name, value in numbers.items() if not math.isfinite(value)}
@@ -41,7 +41,7 @@ class Log:
 
     def draw(self) -> None:
         if distributed.is_main():
-            save_curves(self.path, self.path.with_name(runs.CURVES))
+            save_curves(self.path.parent)
 
     def close(self) -> None:
         if self.board:

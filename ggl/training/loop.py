@@ -1,20 +1,28 @@
-"""The loop that every trainer shares: optimiser, validation, checkpoints and the log."""
+"""The loop that every trainer shares: updates, validation, checkpoints and the log."""
 
 import math
 import time
-from itertools import count, groupby
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import torch
+from torch import Tensor
 
-from ggl.config import LENS_PREFIX
-from ggl.data.dataset import ahead
+from ggl.config import RunOptions
+from ggl.data.dataset import Batch, ahead
 from ggl.runtime import devices, distributed, runs
+from ggl.runtime.archive import check_tensors
+from ggl.runtime.compiling import Compiler
 from ggl.runtime.console import progress, say
 from ggl.runtime.errors import UserError
-from ggl.training.checkpoint import Snapshot, State, restore
+from ggl.training.checkpoint import Checkpoint
 from ggl.training.log import Log
-from ggl.training.soap import Soap
-from ggl.training.task import Task, Update
+from ggl.training.objective import Metrics, Objective, Progress
+from ggl.training.optimiser import Optimiser
+from ggl.training.queries import Queries
 
 MAX_SKIPPED_IN_A_ROW = 3
 _VALIDATION_SHARE = 0.15  # of a run that is limited by time
@@ -22,146 +30,191 @@ _DRY_UPDATES, _DRY_SECONDS = 4, 30
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left{postfix}"
 
 
+class Validation(NamedTuple):
+    score: float  # higher is better
+    metrics: dict[str, Any]  # for the log
+    summary: str  # for the user
+    save: Callable[[Path], None]  # writes the weights that were scored
+
+
+@dataclass
 class Loop:
-    def __init__(self, task: Task) -> None:
-        self.task, self.options = task, task.options
-        trained = {name: p for name, p in task.parameters().items() if p.requires_grad}
-        self.parameters = list(trained.values())
-        groups = [
-            {"params": [trained[name] for name in names], "highest_lr": rate}
-            for rate, names in groupby(trained, self.options.rate_for)
-        ]
-        decay = self.options.weight_decay
-        self.optimiser = (
-            Soap(groups, decay)
-            if any(name.startswith(LENS_PREFIX) for name in trained)
-            else torch.optim.AdamW(groups, weight_decay=decay, foreach=True)
-        )
-        self.state: State = restore(task, self.optimiser)
+    """A run that is ready to `fit`."""
+
+    folder: Path
+    options: RunOptions
+    batch: Callable[[int], Batch]  # by the update's number alone, so resuming needs no random state
+    updates_per_epoch: float
+    objective: Objective
+    weights: Mapping[str, Tensor]  # all that training changes
+    optimiser: Optimiser
+    validate: Callable[[Progress], Validation]
+    checkpoint: Checkpoint  # the latest, which the loop replaces after each update
+    compiler: Compiler
+    compile: Callable[[], None]
+    write_settings: Callable[[], None]  # called once nothing can refuse the run
+    queries: Queries = field(default_factory=Queries)
+    best_file: str = runs.BEST
+
+    def __post_init__(self) -> None:
+        self.state, saved = replace(self.checkpoint.state), self.checkpoint.weights
+        if saved:
+            check_tensors(self.weights, saved, self.folder / runs.CHECKPOINT)
+            for name, weight in self.weights.items():
+                weight.data.copy_(saved[name])
+            self.optimiser.load_state(self.checkpoint.optimiser)
+
+    def fit(self) -> None:
+        if self.options.dry_run:
+            return self._dry_run()
+        state = self.state
+        if distributed.is_main():
+            self.write_settings()
+        if planned := self.planned_updates():
+            say(f"training for {planned:,} updates")
+        if state.update:
+            say(f"resuming {self.folder} after update {state.update}")
+        was_compiled, state.compiled = state.compiled, False
+        self._compile_if_it_pays(math.inf if was_compiled else 0)
+        self._take_checkpoint().save(self.folder)
+        log = Log(self.folder, state, self.options.tensorboard)
+        try:
+            self._train(log)
+        except BaseException:  # Ctrl-C, a signal, exhausted memory: nothing finished is lost
+            self.checkpoint.state.queries = state.queries + self.queries.pending  # all paid for
+            self.checkpoint.save(self.folder)
+            raise
+        finally:
+            log.close()
+        asked = f", after {state.queries:,} queries" if state.queries else ""
+        say(f"done: {self.folder}{asked}; the best weights are in {self.best_file}")
+
+    def _train(self, log: Log) -> None:
+        state, saved_at = self.state, time.monotonic()
+        second_update = state.update + 2  # the first one is always slow
+        read = map if self.compiler.device.type == "cpu" else ahead  # a CPU has no core to spare
+        batches = read(self.batch, count(state.update))
+        with progress("training", 1, initial=self.done(), bar_format=_BAR) as bar:
+            while (done_before := self.done()) < 1 or state.validated_at < state.update:
+                if done_before < 1:
+                    metrics, seconds = self._update(batches)
+                    log.add({**metrics, "skipped": state.skipped})
+                    bar.set_postfix(dict(list(metrics.items())[:2]), refresh=False)
+                    bar.update(self.done() - bar.n)
+                    if state.update == second_update:
+                        self._look_ahead(self.done() - done_before, seconds)
+                if validated := done_before == 1 or self._validation_is_due(done_before):
+                    self._validate(log)
+                self._take_checkpoint()
+                if validated or time.monotonic() - saved_at >= 60 * self.options.checkpoint_minutes:
+                    self.checkpoint.save(self.folder)
+                    saved_at = time.monotonic()
+
+    def planned_updates(self) -> int:
+        """0 if the clock or a query budget sets the length."""
+        by_epochs = math.ceil(round((self.options.epochs or 0) * self.updates_per_epoch, 9))
+        return self.options.updates or by_epochs
 
     def done(self) -> float:
-        """The share of the run that is behind us."""
+        """The share of the run that is behind us, by whichever limit is nearest."""
         options, state = self.options, self.state
-        images = (options.epochs or 0) * self.task.image_count
-        updates = options.updates or math.ceil(images / options.batch) or math.inf
+        by_updates = state.update / (self.planned_updates() or math.inf)
         by_clock = state.seconds / (60 * (options.minutes or math.inf))
-        return min(1, max(state.update / updates, by_clock, self.task.budget_used(state.queries)))
+        return min(1, max(by_updates, by_clock, self.queries.share_used(state.queries)))
 
     def step(self) -> None:
-        options, state = self.options, self.state
-        share = min(1, (state.update + 1) / options.warmup_updates) * (1 - self.done())
-        for group in self.optimiser.param_groups:
-            group["lr"] = group["highest_lr"] * (share if options.lr_decays else 1)
-        distributed.sum_gradients(self.parameters)
-        norm = torch.nn.utils.clip_grad_norm_(self.parameters, options.max_grad_norm or math.inf)
-        if norm.isfinite():
-            self.optimiser.step()
+        state = self.state
+        if self.optimiser.step(state.update, self.done()):
             state.skipped_in_a_row = 0
-        else:
-            state.skipped += 1
-            state.skipped_in_a_row += 1
-        self.optimiser.zero_grad()
+            return
+        state.skipped += 1
+        state.skipped_in_a_row += 1
         if state.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
             raise UserError(
                 f"{MAX_SKIPPED_IN_A_ROW} gradients in a row were not finite; the last good "
                 "checkpoint is kept. Resume with --precision fp32, or start again with a lower --lr"
             )
 
-    def charge(self, started: float) -> float:
-        """Book the time and the queries of a piece of work. All processes book the same."""
-        costs = distributed.gathered((time.perf_counter() - started, self.task.queries))
-        seconds, queries = zip(*costs, strict=True)
-        self.task.queries = 0
+    @contextmanager
+    def _charged(self) -> Iterator[None]:
+        """Add the time and the queries of a piece of work to the state, alike in all processes."""
+        started = time.perf_counter() - self.compiler.seconds
+        yield
+        spent = time.perf_counter() - self.compiler.seconds - started
+        seconds, queries = zip(*distributed.gathered((spent, self.queries.pending)), strict=True)
+        self.queries.pending = 0
         self.state.seconds += max(seconds)
         self.state.queries += sum(queries)
-        return max(seconds)
 
-    def compile_if_it_pays(self, seconds_left: float) -> None:
-        if devices.should_compile(self.options.compile, self.task.device, seconds_left):
+    def _update(self, batches: Iterator[Batch]) -> tuple[Metrics, float]:
+        """One update's metrics and seconds."""
+        state, before = self.state, self.state.seconds
+        with self._charged():
+            batch = next(batches)
+            metrics = self.objective.update(batch, Progress(state.update, self.done()), self.step)
+        state.update += 1
+        seconds = max(state.seconds - before, 1e-9)
+        return metrics | {"images_per_second": len(batch.ids) / seconds}, seconds
+
+    def _take_checkpoint(self) -> Checkpoint:
+        """A copy from between updates, which can be saved whenever the run is cut short."""
+
+        def copied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            return {name: tensor.detach().clone() for name, tensor in tensors.items()}
+
+        self.checkpoint = replace(
+            self.checkpoint,
+            state=replace(self.state),
+            weights=copied(self.weights),
+            optimiser={kind: copied(tensors) for kind, tensors in self.optimiser.state().items()},
+        )
+        return self.checkpoint
+
+    def _look_ahead(self, share: float, seconds: float) -> None:
+        """From one update's share of the run and its time."""
+        updates_left = (1 - self.done()) / max(share, 1e-12)
+        if not self.planned_updates():
+            say(f"training for about {self.state.update + updates_left:,.0f} updates")
+        if not self.state.compiled:
+            self._compile_if_it_pays(updates_left * seconds)
+
+    def _compile_if_it_pays(self, seconds_left: float) -> None:
+        if self.compiler.pays(seconds_left):
             say("compiling; the next update will take a few minutes")
-            self.task.compile()
+            self.compile()
             self.state.compiled = True
 
-    def validation_is_due(self, done_before: float) -> bool:
+    def _validation_is_due(self, done_before: float) -> bool:
         options, state = self.options, self.state
         if options.minutes and state.validation_seconds > _VALIDATION_SHARE * state.seconds:
             return self.done() == 1
         return int(self.done() * options.validations) > int(done_before * options.validations)
 
-    def validate(self, log: Log) -> None:
-        state, started = self.state, time.perf_counter()
-        self.task.done = self.done()
-        result = self.task.validate(state.update)
-        is_best = state.best_score is None or result.score >= state.best_score
-        for name in (
-            [runs.LAST, self.task.best_file][: 1 + is_best] if distributed.is_main() else ()
-        ):
-            result.save(self.task.folder / name)
-        state.best_score = result.score if is_best else state.best_score
+    def _validate(self, log: Log) -> None:
+        state, before = self.state, self.state.seconds
+        with self._charged():
+            result = self.validate(Progress(state.update, self.done()))
+            names = [runs.LAST]
+            if state.best_score is None or result.score >= state.best_score:
+                names.append(self.best_file)
+                state.best_score = result.score
+            for name in names if distributed.is_main() else ():
+                result.save(self.folder / name)
         say(f"update {state.update}: {result.summary}")
         state.validated_at = state.update
-        state.validation_seconds += self.charge(started)
-        log.add(result.figures)
+        state.validation_seconds += state.seconds - before
+        log.add(result.metrics)
         log.draw()
 
-    def dry_run(self, update: Update) -> None:
+    def _dry_run(self) -> None:
         """Time a few updates, and say what the whole run would take."""
-        state, spent, paces = self.state, 0.0, list[float]()
-        while len(paces) < _DRY_UPDATES and self.done() < 1 and state.seconds < _DRY_SECONDS:
-            done_before, started = self.done(), time.perf_counter()
-            update(self.task.batch(state.update), state.update, self.step)
-            spent = self.charge(started)
-            state.update += 1
-            paces.append(spent / (self.done() - done_before))
+        state, batches = self.state, map(self.batch, count())
+        while state.update < _DRY_UPDATES and self.done() < 1 and state.seconds < _DRY_SECONDS:
+            done_before = self.done()
+            _, seconds = self._update(batches)
+            updates = 1 / (self.done() - done_before)
         say(
-            f"dry run: {spent:.2f} s an update, so about {paces[-1] / spent:,.0f} updates in "
-            f"{paces[-1] / 60:,.1f} minutes, without validation; peak memory "
-            f"{devices.peak_memory(self.task.device) / 2**30:.1f} GiB. Nothing was saved"
+            f"dry run: {seconds:.2f} s an update, so about {updates:,.0f} updates in "
+            f"{updates * seconds / 60:,.1f} minutes, without validation; peak memory "
+            f"{devices.peak_memory(self.compiler.device) / 2**30:.1f} GiB. Nothing was saved"
         )
-
-    def run(self, update: Update) -> None:
-        task, options, state = self.task, self.options, self.state
-        if options.dry_run:
-            return self.dry_run(update)
-        if distributed.is_main():
-            task.begin()
-        second_update = state.update + 2  # the first one is always slow
-        if state.update:
-            say(f"resuming {task.folder} after update {state.update}")
-        was_compiled, state.compiled = state.compiled, False
-        self.compile_if_it_pays(math.inf if was_compiled else 0)
-        snapshot, saved_at = Snapshot(task, self.optimiser, state), time.monotonic()
-        snapshot.save()
-        log = Log(task.folder, state, options.tensorboard)
-        bar = progress("training", 1, initial=self.done(), bar_format=_BAR)
-        read = map if task.device.type == "cpu" else ahead  # a CPU has no idle core to decode with
-        batches = read(task.batch, count(state.update))
-        try:
-            while self.done() < 1 or state.validated_at < state.update:
-                task.done, started = self.done(), time.perf_counter()
-                if task.done < 1:
-                    figures = update(next(batches), state.update, self.step)
-                    spent = self.charge(started)
-                    state.update += 1
-                    figures["images_per_second"] = options.batch / spent
-                    log.add({**figures, "skipped": state.skipped})
-                    bar.set_postfix(dict(list(figures.items())[:2]), refresh=False)
-                    bar.update(self.done() - bar.n)
-                    if state.update == second_update and not state.compiled:
-                        pace = max(self.done() - task.done, 1e-12) / spent
-                        self.compile_if_it_pays((1 - self.done()) / pace)
-                if due := task.done == 1 or self.validation_is_due(task.done):
-                    self.validate(log)
-                snapshot = Snapshot(task, self.optimiser, state)
-                if due or time.monotonic() - saved_at >= 60 * options.checkpoint_minutes:
-                    snapshot.save()
-                    saved_at = time.monotonic()
-        except BaseException:  # Ctrl-C, SIGTERM, exhausted memory: nothing finished is lost
-            snapshot.state["queries"] = state.queries + task.queries  # these were paid for
-            snapshot.save()
-            raise
-        finally:
-            bar.close()
-            log.close()
-        asked = f", after {state.queries:,} queries" if state.queries else ""
-        say(f"done: {task.folder}{asked}; the best weights are in {task.best_file}")

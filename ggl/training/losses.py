@@ -1,32 +1,74 @@
-"""Learn from one tile of each image, by comparing its edit with the same tile, clean."""
+"""The terms of the supervised loss. Each is a mean over the batch, and says what it needs."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ggl.config import SftOptions
+from ggl.classifiers.classifier import Classifier
+from ggl.config import LossOptions
 from ggl.data.dataset import Batch
 from ggl.data.filters import resized
-from ggl.diffusion.noise import Noise
-from ggl.editors.tiled import random_crops
-from ggl.training.job import Job
 
-# Shares of a run with a lens. It needs many samples, so it starts on the cheapest kind.
-WHOLE_TILES_FROM, PRIOR_FROM = 0.6, 0.9
-_STAGE_WEIGHTS = (4, 4, 8, 8)
+STAGE_WEIGHTS = (4, 4, 8, 8)  # early to late
 _BANDS, _BAND_WEIGHT = 4, 8
-_CALIBRATION_IMAGES = 8
+_SMALLEST_FOR_ALL_STAGES = 128  # pixels a side; the last stage means little on a smaller crop
 
 
-def _distance(a: Tensor, b: Tensor) -> Tensor:
-    """1 - cosine, in fewer passes over the maps than torch's takes."""
-    return 1 - ((a * b).sum(1) * ((a * a).sum(1) * (b * b).sum(1) + 1e-6).rsqrt()).mean()
+@dataclass
+class Prediction:
+    """The editor's output for a batch. The classifier runs on it only if a term asks."""
+
+    output: Tensor
+    batch: Batch
+    classifier: Classifier
+
+    @cached_property
+    def edited(self) -> Tensor:
+        return self.output.clamp(0, 1)
+
+    @cached_property
+    def features(self) -> Tensor:
+        return self.classifier.features(self.edited)
+
+    @cached_property
+    def logits(self) -> Tensor:
+        return self.classifier.head(self.features)
+
+    @property
+    def targets(self) -> Tensor:
+        assert self.batch.targets is not None
+        return self.batch.targets
+
+
+Term = tuple[float, Callable[[Prediction], Tensor]]  # a weight and a loss
+
+
+def cross_entropy(prediction: Prediction) -> Tensor:
+    """Needs labels, and so whole images."""
+    return F.cross_entropy(prediction.logits, prediction.batch.labels)
+
+
+def pixel_error(edited: Tensor, batch: Batch) -> Tensor:
+    """The mean absolute error where the target is known; 0 for a batch that has no target."""
+    if batch.targets is None:
+        return edited.new_zeros(())
+    error = (edited - batch.targets).abs()
+    return (error if batch.known is None else error * batch.known).mean()
+
+
+def feature_distance(prediction: Prediction) -> Tensor:
+    """1 - cosine between the classifier's features. Needs a target for every pixel."""
+    with torch.no_grad():
+        wanted = prediction.classifier.features(prediction.targets)
+    return 1 - F.cosine_similarity(prediction.features, wanted).mean()
 
 
 def band_error(error: Tensor) -> Tensor:
-    """Summed over the finest bands of a pyramid, so that an unknowable exposure costs nothing."""
+    """The mean absolute error in each fine band of a pyramid, summed. Blind to exposure."""
     total = error.new_zeros(())
     for _ in range(_BANDS):
         coarse = F.avg_pool2d(error, 2, ceil_mode=True)
@@ -34,42 +76,34 @@ def band_error(error: Tensor) -> Tensor:
     return total
 
 
-def crop_losses(job: Job, options: SftOptions) -> Callable[[Batch], dict[str, Tensor]]:
-    editor, classifier, lens = job.editor, job.classifier, job.learning_lens
-    tile = editor.edit.tile
-    if options.feature_weight:  # the same images in every process, and on resuming; see SoftReLU
-        first = job.train(list(range(min(_CALIBRATION_IMAGES, job.image_count))))
-        with torch.no_grad():
-            classifier.maps(random_crops(first.images, tile, first.ids), len(_STAGE_WEIGHTS))
+def _cosine_distance(a: Tensor, b: Tensor) -> Tensor:
+    """In fewer passes over the maps than torch's takes."""
+    return 1 - ((a * b).sum(1) * ((a * a).sum(1) * (b * b).sum(1) + 1e-6).rsqrt()).mean()
 
-    def losses(part: Batch) -> dict[str, Tensor]:
-        assert part.clean is not None
-        is_early = lens is not None and job.done < WHOLE_TILES_FROM
-        crops, clean = (
-            random_crops(x, tile // 2 if is_early else tile, part.ids)
-            for x in (editor.toned(part.images), part.clean)
-        )
-        if lens and job.done < PRIOR_FROM:
-            if is_early:  # twice the variety, from few photos
-                turned = torch.tensor([i % 2 == 1 for i in part.ids], device=crops.device)
-                crops, clean = (x.mT.where(turned.view(-1, 1, 1, 1), x) for x in (crops, clean))
-            edited = lens(part.images, crops, None, editor.prior.dtype)
-        else:
-            noise, prompts = Noise(options.seed, part.ids), job.oracle(part.labels)
-            edited = editor.patch(part.images, crops, noise, prompts, options.last_steps)
-        loss = options.pixel_weight * F.l1_loss(edited, clean)
-        if lens:  # a classifier's gradient is all fine texture, and is slow to teach shapes
-            loss = loss + options.pixel_weight * _BAND_WEIGHT * band_error(edited - clean)
-        if options.feature_weight:
-            # The last stage means little on a small crop, and only a lens gets enough samples to
-            # average out the noise of the late stages' gradients.
-            count = (3 if is_early else 4) if lens else 2
-            with torch.no_grad():
-                targets = classifier.maps(clean, count)
-            weights = _STAGE_WEIGHTS if lens else [1 / len(targets)] * count
-            maps = classifier.maps(edited + (edited.clamp(0, 1) - edited).detach(), count)
-            for weight, seen, target in zip(weights, maps, targets, strict=False):
-                loss = loss + options.feature_weight * weight * _distance(seen, target)
-        return {"loss": loss}
 
-    return losses
+def stage_distance(prediction: Prediction) -> Tensor:
+    """The distance between the classifier's maps, stage by stage. Needs targets; takes crops."""
+    output, maps = prediction.output, prediction.classifier.maps
+    count = len(STAGE_WEIGHTS) - (output.shape[2] < _SMALLEST_FOR_ALL_STAGES)
+    with torch.no_grad():
+        wanted = maps(prediction.targets, count)
+    clamped = output + (prediction.edited - output).detach()  # clipped pixels keep their gradient
+    pairs = zip(STAGE_WEIGHTS, maps(clamped, count), wanted, strict=False)
+    return torch.stack([weight * _cosine_distance(a, b) for weight, a, b in pairs]).sum()
+
+
+def whole_image_terms(options: LossOptions, has_clean_targets: bool) -> list[Term]:
+    return [
+        (options.label_weight, cross_entropy),
+        (options.pixel_weight, lambda p: pixel_error(p.edited, p.batch)),
+        (options.feature_weight * has_clean_targets, feature_distance),
+    ]
+
+
+def crop_terms(options: LossOptions) -> list[Term]:
+    # A classifier's gradient is all fine texture and slow to teach shapes, so the bands do that.
+    return [
+        (options.pixel_weight, lambda p: F.l1_loss(p.output, p.targets)),
+        (options.pixel_weight * _BAND_WEIGHT, lambda p: band_error(p.output - p.targets)),
+        (options.feature_weight, stage_distance),
+    ]

@@ -1,46 +1,39 @@
-"""PPO. The editor is a Gaussian policy, and the classifier only hands out rewards.
+"""The paper's PPO, which is DDPO (Black et al., 2023) started from a noised image.
 
-A round draws rollouts, turns their rewards into advantages, and makes the better ones likelier.
-There are two kinds of rollout. In the paper's, each denoising step is an action. In a group, the
-edit itself is the action, tried several ways from one pass of the network.
+Each denoising step is an action, drawn from the sampler's Gaussian. A round rolls out a batch,
+scores the finished edits, and makes the steps of the better rollouts likelier.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ggl.config import RlOptions
 from ggl.data.dataset import Batch
-from ggl.data.pictures import save_sheet
-from ggl.diffusion.noise import Noise
-from ggl.diffusion.sampler import step_distribution
-from ggl.editors.editor import Editor
+from ggl.diffusion.sampler import EpsFn, step_distribution
+from ggl.diffusion.schedule import Gaussian, Schedule
+from ggl.editors.diffusion import DiffusionEditor
+from ggl.editors.editor import finite_image
 from ggl.priors import lora
-from ggl.runtime import distributed
-from ggl.runtime.console import progress
-from ggl.training.job import Job
-from ggl.training.subspace import Subspace
-from ggl.training.task import Update
+from ggl.runtime.console import tracked
+from ggl.training.contexts import Contexts
+from ggl.training.objective import Metrics, Progress
+from ggl.training.ratios import Ratios
+from ggl.training.rewards import Reward, all_rewards, reward_metrics
+from ggl.training.trajectories import Trajectories
 
 ADVANTAGE_LIMIT = 5.0
-OVERFLOW_WEIGHT = 3.0
-PICTURE_EVERY = 10  # rounds
-_PICTURE_ROWS, _PICTURE_STATES = 4, 6
-
-
-@dataclass
-class Action:
-    log_prob: Tensor  # when it was taken
-    replay: Callable[[], tuple[Tensor, Tensor | float]]  # today's, and any other loss
 
 
 @dataclass
 class Rollout:
-    actions: list[Action]
+    """Of one micro-batch."""
+
+    eps_fn: EpsFn  # the noise predictor, with these images' prompts
+    states: list[Tensor]  # step i goes from states[i] to states[i + 1]
+    log_probs: dict[int, Tensor]  # of each random step, one an image
     rewards: Tensor
 
 
@@ -56,160 +49,106 @@ def clipped_loss(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
     return -torch.minimum(advantages * ratio, advantages * ratio.clamp(1 - clip, 1 + clip))
 
 
-def ppo(job: Job, options: RlOptions) -> Update:
-    editor, schedule, times = job.editor, job.editor.prior.schedule, job.editor.times
-    eta, group, reward = editor.edit.eta, options.group, job.reward
-    assert reward
-    # A step with no noise has no density, so it stays out of the loss.
-    stds = schedule.std(times[:-1], times[1:], eta).flatten().clamp(min=options.exploration)
-    random_steps: list[int] = stds.nonzero()[:, 0].tolist()
-    terms = options.batch * (group if group > 1 else len(random_steps))  # in a round's loss
-    # With one update a round the ratio is 1, so the rollout's own pass gives the gradient.
-    one_pass = options.ppo_epochs == 1
-    editor.recomputes = group > 1 and len(times) > 2
+def random_steps(schedule: Schedule, times: Tensor, eta: float, least_std: float) -> list[int]:
+    """A step with no noise has no density, so only these are in the loss."""
+    stds = schedule.std(times[:-1], times[1:], eta).flatten().clamp(min=least_std)
+    return stds.nonzero()[:, 0].tolist()
 
-    def score(edited: Tensor, part: Batch) -> Tensor:
-        job.queries += reward.queries_needed(len(part.ids), group)
-        return reward(edited, part.images, part.labels)
 
-    def draw(picture: str | None, columns: Callable[[], list[Tensor]]) -> None:
-        if picture and distributed.is_main():
-            with torch.no_grad():
-                save_sheet(job.folder / picture, [c[:_PICTURE_ROWS].detach() for c in columns()])
+@dataclass
+class PPO:
+    editor: DiffusionEditor
+    reward: Reward
+    options: RlOptions
+    contexts: Contexts
+    micro_batch: int
+    trajectories: Trajectories
 
-    def group_advantages(rewards: Tensor) -> Tensor:
-        by_image = rewards.view(group, -1)
-        return advantages_of(by_image, by_image).flatten()
+    def __post_init__(self) -> None:
+        editor, least_std = self.editor, self.options.exploration
+        self.steps = random_steps(editor.prior.schedule, editor.times, editor.config.eta, least_std)
 
-    def roll_out_group(part: Batch, picture: str | None) -> Rollout:
-        def edit(by: Editor = editor) -> tuple[Tensor, Tensor]:
-            return by.unclamped(part.images, Noise(options.seed, part.ids), job.oracle(part.labels))
+    def update(self, batch: Batch, progress: Progress, step: Callable[[], None]) -> Metrics:
+        parts, terms = batch.own_parts(self.micro_batch), len(batch.ids) * len(self.steps)
+        if self.options.ppo_epochs == 1:  # the same gradient as below, with no replay
+            rewards = self.one_pass_gradient(parts, progress, terms)
+            step()
+            return reward_metrics(rewards)
 
-        with torch.no_grad(), lora.disabled(editor.prior.unet):
-            untuned = edit(Editor(editor.prior, editor.edit))[1] if options.kl_weight else None
-        with torch.set_grad_enabled(one_pass):
-            toned, edited = edit()
-        space = Subspace.around(edited.detach(), part.images, options.exploration)
-        tried = space.draw(edited.detach(), group, Noise(options.seed + 1, part.ids))
-        taken = space.coordinates(tried)
-        rewards = score(tried.flatten(0, 1).clamp(0, 1), part)
-        draw(picture, lambda: [part.images, edited, *tried[: _PICTURE_STATES - 1]])
+        # 1. Roll out, and score the edits.
+        rollouts = [self.roll_out(part, progress) for part in tracked("rollouts", parts)]
+        rewards = all_rewards([rollout.rewards for rollout in rollouts], batch.images.device)
 
-        def judge(toned: Tensor, edited: Tensor) -> tuple[Tensor, Tensor | float]:
-            # No rollout can bring back what was clipped, so rewards alone would overshoot.
-            loss = OVERFLOW_WEIGHT * sum(
-                F.l1_loss(x, x.detach().clamp(0, 1)) for x in (toned, edited)
-            )
-            if part.clean is not None:
-                loss += options.pixel_weight * part.pixel_error(edited.clamp(0, 1))
-            if untuned is not None:
-                loss += options.kl_weight * space.divergence(edited, untuned).mean()
-            return space.log_prob(edited, taken), loss * len(edited) / options.batch
+        ratios = Ratios(self.options.clip)
+        for epoch in range(self.options.ppo_epochs):
+            for rollout in tracked("replays", rollouts):
+                # 2. A rollout's advantage is its reward, standardised over the round.
+                advantages = advantages_of(rollout.rewards, rewards)
+                for index in self.steps:
+                    # 3. Replay the step under today's weights, and follow the clipped loss.
+                    log_prob = self.replay(rollout, index)
+                    ratio = ratios.measure(log_prob, rollout.log_probs[index], epoch)
+                    (clipped_loss(ratio, advantages, self.options.clip).sum() / terms).backward()
+            step()
+        return reward_metrics(rewards) | ratios.metrics()
 
-        log_prob, loss = judge(toned, edited)
-        if one_pass:
-            (loss - (group_advantages(rewards) * log_prob).sum() / terms).backward()
-        return Rollout([Action(log_prob.detach(), lambda: judge(*edit()))], rewards)
+    def policy(self, eps_fn: EpsFn, x: Tensor, index: int) -> Gaussian:
+        """Where step `index` may go from the state `x`."""
+        schedule, eta = self.editor.prior.schedule, self.editor.config.eta
+        t, t_next = self.editor.times[index : index + 2]
+        return step_distribution(eps_fn, schedule, x, t, t_next, eta, self.options.exploration)
 
-    # Each factor's sums of grad log-prob and of reward x grad log-prob, over the round so far.
-    sums: dict[Tensor, Tensor] = {}
+    def replay(self, rollout: Rollout, index: int) -> Tensor:
+        """The log-probability of a step that was taken, under the current weights."""
+        policy = self.policy(rollout.eps_fn, rollout.states[index], index)
+        return policy.log_prob(rollout.states[index + 1])
 
-    def roll_out_steps(part: Batch, picture: str | None) -> Rollout:
-        noise, prompts = Noise(options.seed, part.ids), job.oracle(part.labels)
-        eps_fn = editor.eps_fn(len(part.ids), prompts)
+    @torch.no_grad()
+    def roll_out(
+        self, part: Batch, progress: Progress, differentiate_for: Sequence[Tensor] = ()
+    ) -> Rollout:
+        """The tensors in `differentiate_for` get the gradient of the summed log-probabilities."""
+        editor, context = self.editor, self.contexts(part, progress.share)
+        start, eps_fn = editor.start(part.images, context), editor.eps_fn(len(part.ids), context)
+        states, log_probs = [start.x], {}
+        for index in range(len(editor.times) - 1):
+            with torch.set_grad_enabled(bool(differentiate_for) and index in self.steps):
+                policy = self.policy(eps_fn, states[-1], index)
+                states.append(policy.sample(context.noise(states[-1])).detach())
+                if index in self.steps:
+                    log_prob = policy.log_prob(states[-1])
+                    log_probs[index] = log_prob.detach()
+                    if differentiate_for:
+                        log_prob.sum().backward(inputs=differentiate_for)
+        edited = finite_image(editor.decode(states[-1], start))
+        decode = editor.prior.codec.decode
+        self.trajectories.draw(progress.update, part.images, states[:-1], edited, decode)
+        return Rollout(eps_fn, states, log_probs, self.reward(edited, part.images, part.labels))
 
-        def replay(x: Tensor, index: int, x_next: Tensor) -> tuple[Tensor, float]:
-            t, t_next = times[index : index + 2]
-            landing = step_distribution(eps_fn, schedule, x, t, t_next, eta, options.exploration)
-            return landing.log_prob(x_next), 0.0
+    def one_pass_gradient(self, parts: Sequence[Batch], progress: Progress, terms: int) -> Tensor:
+        """Accumulate the first epoch's gradient while rolling out. Returns the round's rewards.
 
-        with torch.no_grad():
-            start = editor.start(part.images, noise)
-        states, actions = [start.x], []
-        with lora.per_image(editor.prior.unet, len(part.ids) if one_pass else 0) as copies:
-            for index in range(len(times) - 1):
-                with torch.set_grad_enabled(one_pass and index in random_steps):
-                    step = next(
-                        editor.steps(states[-1], noise, prompts, options.exploration, index)
-                    )
-                    states.append(step.x_next.detach())
-                    if index in random_steps:
-                        log_prob = step.distribution.log_prob(states[-1])
-                        if one_pass:
-                            log_prob.sum().backward(inputs=list(copies.values()))
-                        again = partial(replay, states[-2], index, states[-1])
-                        actions.append(Action(log_prob.detach(), again))
-        with torch.no_grad():
-            edited = editor.finish(start, states[-1]).clamp(0, 1)
-        shown = [x[:_PICTURE_ROWS] for x in states[:-1][:: -(-len(states) // _PICTURE_STATES)]]
-        draw(picture, lambda: [part.images, *map(editor.prior.codec.decode, shown), edited])
-        rewards = score(edited, part)
-        weights = torch.stack([torch.ones_like(rewards), rewards])
-        for factor, copy in copies.items():
-            sums[factor] = sums.get(factor, 0) + torch.tensordot(weights, copy.grad, 1)
-        return Rollout(actions, rewards)
+        In the first epoch the ratio is 1, so the gradient is -sum(advantage x g) / terms, where g
+        is a rollout's gradient of log-probability. The advantages aren't known until the round
+        ends, but they are linear in the rewards, so sum(g) and sum(reward x g) are enough.
+        """
+        rollouts, sums = [], dict[Tensor, Tensor]()
+        for part in tracked("rollouts", parts):
+            with lora.per_image(self.editor.unet, len(part.ids)) as copies:
+                rollouts.append(self.roll_out(part, progress, list(copies.values())))
+            weights = torch.stack([torch.ones_like(rollouts[-1].rewards), rollouts[-1].rewards])
+            for factor, copy in copies.items():
+                sums[factor] = sums.get(factor, 0) + torch.tensordot(weights, copy.grad, 1)
 
-    def learn(rollout: Rollout, advantages: Tensor, first: bool) -> tuple[Tensor, Tensor]:
-        """Replay the actions under today's weights. Returns log-ratios and gaps due to rounding."""
-        log_ratios, gaps = [], []
-        for action in rollout.actions:
-            log_prob, other_loss = action.replay()
-            gaps.append((log_prob.detach() - action.log_prob) * first)
-            if first:  # the weights haven't moved; rounding must not trip a clip as narrow as 1e-4
-                action.log_prob = log_prob.detach()
-            log_ratio = log_prob - action.log_prob
-            loss = clipped_loss(log_ratio.exp(), advantages, options.clip)
-            (loss.sum() / terms + other_loss).backward()
-            log_ratios.append(log_ratio.detach())
-        return torch.cat(log_ratios).cpu(), torch.cat(gaps).cpu()
-
-    def settle(rollouts: list[Rollout], everyone: Tensor) -> None:
-        """Advantages are linear in rewards, so two sums give the gradient. Only the rare rollout
-        whose advantage was limited is replayed, to take back the excess."""
-        mean, std = everyone.mean(), everyone.std() + 1e-8
+        rewards = all_rewards([rollout.rewards for rollout in rollouts], self.editor.prior.device)
+        mean, std = rewards.mean(), rewards.std() + 1e-8
         for factor, (plain, rewarded) in sums.items():
             factor.grad = (mean * plain - rewarded) / (std * terms)
-        sums.clear()
+
+        # The limit on advantages is not linear. The rare rollout past it is replayed to undo that.
         for rollout in rollouts:
-            excess = standardised(rollout.rewards, everyone) - advantages_of(
-                rollout.rewards, everyone
-            )
-            if excess.any():
-                learn(rollout, -excess, first=True)
-
-    def update(batch: Batch, number: int, step: Callable[[], None]) -> dict[str, float]:
-        parts, roll_out = job.parts(batch), roll_out_group if group > 1 else roll_out_steps
-        picture = f"trajectory-{number:05d}.png" if number % PICTURE_EVERY == 0 else None
-        rollouts: list[Rollout] = []
-        replays = [(torch.zeros(1), torch.zeros(1))] if one_pass else []
-        with progress("round", len(parts) * (1 if one_pass else 1 + options.ppo_epochs)) as bar:
-            for part in parts:
-                rollouts.append(roll_out(part, None if rollouts else picture))
-                bar.update()
-            gathered = distributed.gathered([rollout.rewards.cpu() for rollout in rollouts])
-            everyone = torch.cat([rewards for own in gathered for rewards in own]).to(job.device)
-            if one_pass:
-                settle(rollouts if group == 1 else [], everyone)
-                step()
-            for epoch in range(0 if one_pass else options.ppo_epochs):
-                for rollout in rollouts:
-                    rewards = rollout.rewards
-                    advantages = (
-                        group_advantages(rewards) if group > 1 else advantages_of(rewards, everyone)
-                    )
-                    replays.append(learn(rollout, advantages, first=epoch == 0))
-                    bar.update()
-                step()
-
-        replays = [pair for own in distributed.gathered(replays) for pair in own]
-        log_ratio, gaps = map(torch.cat, zip(*replays, strict=True))
-        return {
-            "reward": float(everyone.mean()),
-            "reward_std": float(everyone.std()),
-            "ratio": float(log_ratio.exp().mean()),
-            "clip_fraction": float((log_ratio.expm1().abs() > options.clip).float().mean()),
-            "kl": float(0.5 * log_ratio.square().mean()),
-            "replay_gap": float(gaps.expm1().abs().max()),
-        }
-
-    return update
+            own = rollout.rewards
+            excess = standardised(own, rewards) - advantages_of(own, rewards)
+            for index in self.steps if excess.any() else ():
+                ((excess * self.replay(rollout, index)).sum() / terms).backward()
+        return rewards

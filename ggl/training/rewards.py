@@ -1,4 +1,4 @@
-"""What PPO is paid for."""
+"""The reward of an edit."""
 
 import warnings
 from collections.abc import Callable
@@ -9,7 +9,9 @@ from torch import Tensor
 
 from ggl.classifiers.functions import reward_function
 from ggl.config import REWARDS
+from ggl.runtime import distributed
 from ggl.runtime.errors import UserError
+from ggl.training.queries import Queries
 
 LIMIT = 10.0
 LPIPS_SCALE = 6.0  # the paper's, to bring LPIPS to the size of a logit change
@@ -35,9 +37,8 @@ def load_lpips(device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
             "can't download AlexNet for LPIPS; copy torchvision's file into "
             f"{torch.hub.get_dir()}/checkpoints, or pass --lpips-weight 0"
         ) from error
-    # The package's own weights, in a format that torch now opens only when told to trust it.
     heads = Path(lpips.__file__).with_name("weights") / "v0.1" / "alex.pth"
-    network.load_state_dict(torch.load(heads, device, weights_only=False), strict=False)
+    network.load_state_dict(torch.load(heads, device, weights_only=True), strict=False)
     return lambda a, b: network(a, b, normalize=True).flatten()
 
 
@@ -50,9 +51,11 @@ class Reward:
         classifier: Callable[[Tensor], Tensor],
         lpips_weight: float,
         device: torch.device,
+        queries: Queries,
     ) -> None:
-        self.kind, self.classifier, self.lpips_weight = kind, classifier, lpips_weight
-        self.function = None if kind in REWARDS else reward_function(kind)
+        self.kind, self.lpips_weight = kind, lpips_weight
+        self.classifier = queries.counted(classifier)
+        self.function = None if kind in REWARDS else queries.counted(reward_function(kind))
         self.lpips = load_lpips(device) if lpips_weight else None
 
     def queries_needed(self, images: int, group: int) -> int:
@@ -75,3 +78,13 @@ class Reward:
         if not reward.isfinite().all():
             raise UserError("a reward is not a number; lower --lr or try --precision fp32")
         return reward if self.function else reward.clamp(-LIMIT, LIMIT)
+
+
+def all_rewards(own: list[Tensor], device: torch.device) -> Tensor:
+    """The round's, from the micro-batches of every process."""
+    gathered = distributed.gathered([rewards.cpu() for rewards in own])
+    return torch.cat([rewards for process in gathered for rewards in process]).to(device)
+
+
+def reward_metrics(rewards: Tensor) -> dict[str, float]:
+    return {"reward": float(rewards.mean()), "reward_std": float(rewards.std())}

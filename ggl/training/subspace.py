@@ -1,16 +1,35 @@
-"""Where to look for a better edit. One reward says nothing about 3,072 pixels, but it can
-choose among a few directions that matter to any recogniser: contrast, colour and sharpness."""
+"""REINFORCE with a group baseline, over a few directions in which an edit can change.
+
+The action is the whole edit. One reward says nothing about 3,072 pixels, but it can choose among
+contrast, colour and sharpness. So each image is edited once, a group of rollouts is drawn around
+that edit along those directions, and a rollout's advantage is its reward among its group's.
+"""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from ggl.config import RlOptions
+from ggl.data.dataset import Batch
 from ggl.diffusion.noise import Noise
 from ggl.diffusion.schedule import Gaussian
+from ggl.editors.editor import Context, Editor, finite_image
 from ggl.editors.gains import details
+from ggl.runtime.console import tracked
+from ggl.training.contexts import Contexts
+from ggl.training.losses import pixel_error
+from ggl.training.objective import Metrics, Progress
+from ggl.training.ppo import advantages_of, clipped_loss
+from ggl.training.ratios import Ratios
+from ggl.training.rewards import Reward, all_rewards, reward_metrics
+from ggl.training.trajectories import Trajectories
 
+OVERFLOW_WEIGHT = 3.0
 _SHORTEST = 0.1  # an axis counts as at least this share of the image's contrast
 _LEAST_CONTRAST = 0.02
 
@@ -57,3 +76,88 @@ class Subspace(NamedTuple):
     def divergence(self, edited: Tensor, other: Tensor) -> Tensor:
         """The KL divergence, for each axis, between rollouts about two edits."""
         return (self.coordinates(edited - other) / self.std).square().mean(1) / 2
+
+
+class Group(NamedTuple):
+    """The rollouts of one micro-batch."""
+
+    part: Batch
+    space: Subspace
+    actions: Tensor  # [group, B, K]
+    log_probs: Tensor  # [group x B], as are the next two
+    rewards: Tensor
+    advantages: Tensor
+    untuned: Tensor | None  # the edit that --kl-weight pulls towards
+
+
+@dataclass
+class Reinforce:
+    editor: Editor
+    reward: Reward
+    options: RlOptions
+    contexts: Contexts
+    micro_batch: int
+    trajectories: Trajectories
+    untuned: Callable[[Tensor, Context], Tensor]  # the editor before any training
+
+    def update(self, batch: Batch, progress: Progress, step: Callable[[], None]) -> Metrics:
+        rewards = []
+        for part in tracked("rollouts", batch.own_parts(self.micro_batch)):
+            output = self.editor(part.images, self.contexts(part, progress.share))
+            group = self.roll_out(part, output.detach(), progress)
+            log_probs = group.space.log_prob(output, group.actions)
+            loss = -(group.advantages * log_probs).mean() + self.penalties(group, output, progress)
+            (loss * len(part.ids) / len(batch.ids)).backward()
+            rewards.append(group.rewards)
+        step()
+        return reward_metrics(all_rewards(rewards, batch.images.device))
+
+    @torch.no_grad()
+    def roll_out(self, part: Batch, output: Tensor, progress: Progress) -> Group:
+        """Draw a group around the editor's `output` for each image, and score it."""
+        options, edited = self.options, finite_image(output)
+        space = Subspace.around(output, part.images, options.exploration)
+        tried = space.draw(output, options.group, Noise(self.contexts.seed + 1, part.ids))
+        self.trajectories.draw(progress.update, part.images, list(tried), edited)
+        rewards = self.reward(tried.flatten(0, 1).clamp(0, 1), part.images, part.labels)
+        by_image, actions = rewards.view(options.group, -1), space.coordinates(tried)
+        advantages, untuned = advantages_of(by_image, by_image).flatten(), None
+        if options.kl_weight:
+            untuned = self.untuned(part.images, self.contexts(part, progress.share))
+        log_probs = space.log_prob(output, actions)
+        return Group(part, space, actions, log_probs, rewards, advantages, untuned)
+
+    def penalties(self, group: Group, output: Tensor, progress: Progress) -> Tensor:
+        """The losses that need no query."""
+        part, options = group.part, self.options
+        loss = options.pixel_weight * pixel_error(output.clamp(0, 1), part)
+        # No rollout can bring back what was clipped, so rewards alone would overshoot.
+        for x in (self.editor.expose(part.images, self.contexts(part, progress.share)), output):
+            loss = loss + OVERFLOW_WEIGHT * F.l1_loss(x, x.detach().clamp(0, 1))
+        if group.untuned is not None:
+            loss = loss + options.kl_weight * group.space.divergence(output, group.untuned).mean()
+        return loss
+
+
+class ReplayedReinforce(Reinforce):
+    """For --ppo-epochs above 1: several updates from the same groups, under PPO's clip."""
+
+    def update(self, batch: Batch, progress: Progress, step: Callable[[], None]) -> Metrics:
+        def edit(part: Batch) -> Tensor:
+            return self.editor(part.images, self.contexts(part, progress.share))
+
+        with torch.no_grad():
+            parts = tracked("rollouts", batch.own_parts(self.micro_batch))
+            groups = [self.roll_out(part, edit(part), progress) for part in parts]
+        ratios = Ratios(self.options.clip)
+        for epoch in range(self.options.ppo_epochs):
+            for group in tracked("replays", groups):
+                output = edit(group.part)
+                log_probs = group.space.log_prob(output, group.actions)
+                ratio = ratios.measure(log_probs, group.log_probs, epoch)
+                loss = clipped_loss(ratio, group.advantages, self.options.clip).mean()
+                loss = loss + self.penalties(group, output, progress)
+                (loss * len(output) / len(batch.ids)).backward()
+            step()
+        rewards = all_rewards([group.rewards for group in groups], batch.images.device)
+        return reward_metrics(rewards) | ratios.metrics()

@@ -1,6 +1,5 @@
-"""The lens, its optimiser and its loss."""
+"""The restorer, its optimiser and its loss."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,45 +7,50 @@ import timm
 import tiny
 import torch
 import torch.nn.functional as F
+from conftest import assembled
 from PIL import Image
 from test_editor import edit, editor_for, gradient, with_lora
 from tiny import assert_close
 
 import ggl as library
 from ggl.classifiers.stages import SoftReLU, Stages
-from ggl.editors.gains import Tone
+from ggl.editors.configs import CascadeConfig
+from ggl.editors.editor import Whole
 from ggl.glasses.file import read_glasses
-from ggl.nets.restorer import Lens
+from ggl.nets.restorer import RestorerNet
+from ggl.priors.loading import PriorFiles
 from ggl.training.loop import Loop
 from ggl.training.losses import band_error
 from ggl.training.soap import Soap
 
 
-def shaken_lens():
-    lens = Lens()
-    for parameter in lens.parameters():
+def shaken(network):
+    for parameter in network.parameters():
         parameter.data += 0.02 * torch.randn_like(parameter)
-    return lens
+    return network
+
+
+def restored(network, images):
+    return network(images, Whole.of(images).thumbnail, torch.float32)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (32, 32), (19, 50)])
-def test_a_new_lens_changes_nothing_and_a_flat_image_is_safe(shape):
+def test_a_new_restorer_changes_nothing_and_a_flat_image_is_safe(shape):
     images, flat = torch.rand(2, 3, *shape), torch.zeros(1, 3, *shape)
-    assert torch.equal(Lens()(images, images, torch.rand(2, 3, 8, 8), torch.float32), images)
-    assert shaken_lens()(flat, flat, None, torch.float32).isfinite().all()
+    assert torch.equal(restored(RestorerNet(), images), images)
+    assert restored(shaken(RestorerNet()), flat).isfinite().all()
 
 
-def test_a_seed_sets_the_lens_and_leaves_the_callers_dice_alone():
+def test_a_seed_sets_the_restorer_and_leaves_the_global_generator_alone():
     state = torch.get_rng_state()
-    first, again, other = (Lens(seed).context.weight for seed in (1, 1, 2))
+    first, again, other = (RestorerNet(seed).context.weight for seed in (1, 1, 2))
     assert torch.equal(first, again) and not torch.equal(first, other)
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_the_lens_sees_the_whole_photo_and_the_prior_but_no_other_photo(ddpm):
-    editor = with_lora(editor_for(ddpm, "restore", tile=32))
-    editor.tone = Tone()
-    editor.tone.lens = shaken_lens()
+def test_a_cascade_sees_the_whole_photo_and_the_prior_but_no_other_photo(ddpm):
+    editor = with_lora(editor_for(ddpm, "restore", CascadeConfig, tile=32))
+    shaken(editor.unwrapped.restorer)
     images = torch.rand(2, 3, 40, 70) / 2 + 0.25
     edited, darker = edit(editor, images), images.clone()
     darker[..., 40:] = 0
@@ -55,8 +59,7 @@ def test_the_lens_sees_the_whole_photo_and_the_prior_but_no_other_photo(ddpm):
     assert gradient(editor, edited.sum()).abs().max() > 0
 
     small = images[..., :24, :24]
-    tiled, editor.edit = edit(editor, small), replace(editor.edit, tile=0)
-    assert_close(tiled, edit(editor, small))  # it was never padded to a tile
+    assert_close(edit(editor, small), edit(editor.unwrapped, small))  # never padded to a tile
 
 
 def descend(kind, weight, loss, steps, lr):
@@ -142,13 +145,13 @@ def photos(ddpm, resnet):
     return f"{flags} --rank 2 --batch 2 --validations 1 --precision fp32 --device cpu"
 
 
-def test_a_lens_trains_in_phases_and_resumes_exactly(ggl, photos, metrics, monkeypatch):
+def test_a_cascade_trains_in_phases_and_resumes_exactly(ggl, photos, metrics, monkeypatch):
     flags, sizes = f"{photos} --degrade noise --updates 20", []
-    forward, step = Lens.forward, Loop.step
+    forward, step = RestorerNet.forward, Loop.step
 
-    def watched(lens, whole, tiles, change, dtype):
+    def watched(network, tiles, thumbnails, dtype, change=None):
         sizes.extend([(tiles.shape[2], change is not None)] * torch.is_grad_enabled())
-        return forward(lens, whole, tiles, change, dtype)
+        return forward(network, tiles, thumbnails, dtype, change)
 
     def interrupted(loop):
         if loop.state.update == 7:
@@ -156,7 +159,7 @@ def test_a_lens_trains_in_phases_and_resumes_exactly(ggl, photos, metrics, monke
         step(loop)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Lens, "forward", watched)
+        patch.setattr(RestorerNet, "forward", watched)
         ggl("train-sft", flags, "--out whole")
         assert sizes == [(32, False)] * 12 + [(64, False)] * 6 + [(64, True)] * 2
         patch.setattr(Loop, "step", interrupted)
@@ -164,19 +167,57 @@ def test_a_lens_trains_in_phases_and_resumes_exactly(ggl, photos, metrics, monke
             ggl("train-sft", flags, "--out cut")
     ggl("train-sft --out cut --resume")
     whole, cut = read_glasses("whole"), read_glasses("cut")
-    for name, tensor in whole.tone.items():
-        assert torch.equal(cut.tone[name], tensor), name
+    for name, tensor in whole.weights.items():
+        assert torch.equal(cut.weights[name], tensor), name
     assert any(tensor.any() for name, tensor in whole.lora.items() if name.endswith(".up"))
     assert metrics("whole", "validation_n")[0] % 4 == 0
     for size in ((75, 133), (9, 20)):
-        assert library.load("whole", "cpu")(Image.new("RGB", size)).size == size
+        assert library.load("whole", "cpu", policy="always")(Image.new("RGB", size)).size == size
 
 
 @pytest.mark.parametrize("trainer", ["sft", "rl"])
-def test_labels_and_rewards_train_all_but_the_lens(ggl, photos, trainer):
+def test_labels_and_rewards_train_all_of_a_cascade_but_its_restorer(ggl, photos, trainer):
     ggl("train-sft", photos, "--degrade noise --updates 20 --out first")
-    ggl(f"train-{trainer}", photos, "--init first --updates 2 --out second")
+    ggl(f"train-{trainer}", photos.replace("--rank 2", ""), "--init first --updates 2 --out second")
     before, after = read_glasses("first"), read_glasses("second")
-    changed = {name for name, x in before.tone.items() if not torch.equal(after.tone[name], x)}
-    assert "out" in changed and not any(name.startswith("lens.") for name in changed)
+    changed = {
+        name for name, x in before.weights.items() if not torch.equal(after.weights[name], x)
+    }
+    assert after.weights["gains.exposure"].any() and not changed
     assert any(not torch.equal(after.lora[name], x) for name, x in before.lora.items())
+
+
+@pytest.fixture
+def alone(photos, resnet, monkeypatch):
+    """Flags for a restorer, for which no prior can load."""
+    monkeypatch.delattr(PriorFiles, "__init__")
+    flags = f"--data photos --classifier probe:{resnet}@64 --editor restorer --policy always"
+    return f"{flags} --batch 4 --validations 1 --precision fp32 --device cpu"
+
+
+def test_a_restorer_learns_to_take_noise_away(ggl, alone):
+    for path in Path("photos").rglob("*.png"):  # smooth, so that all fine detail is noise
+        Image.open(path).resize((4, 4)).resize((32, 32), Image.Resampling.BICUBIC).save(path)
+    flags = "--init none --degrade gaussian_noise --feature-weight 0 --updates 60 --warmup 5"
+    ggl("train-sft", alone, flags, "--out run")
+    clean = F.interpolate(0.3 + 0.4 * torch.rand(4, 3, 2, 2), 32, mode="bicubic")
+    noisy = (clean + 0.1 * torch.randn_like(clean)).clamp(0, 1)
+    error = (library.load("run", "cpu", torch.float32)(noisy) - clean).abs().mean()
+    assert error < 0.6 * (noisy - clean).abs().mean()
+
+
+@pytest.mark.parametrize("trainer", ["sft", "rl"])
+def test_a_restorer_starts_from_photos_and_needs_no_prior(ggl, alone, trainer, rows):
+    ggl(f"train-{trainer}", alone, "--updates 1 --lr 1e-5 --warmup 0 --out run")
+    ggl(f"train-{trainer} --out run --resume --updates 2")
+    start = read_glasses("photos").weights
+    moves = [(x - start[name]).abs().max() for name, x in read_glasses("run").weights.items()]
+    assert 0 < max(moves) < 1e-3
+    ggl("evaluate run --out table")
+    assert list(rows("table")) == ["original", "run"]
+
+
+def test_crops_of_a_photo_hold_no_padding(alone, resnet):
+    run = assembled("sft", alone, f"--degrade noise --classifier probe:{resnet}@32 --tile 64")
+    crops = run.objective.crops(run.batch(0), 1.0).targets
+    assert crops.shape[2:] == (64, 64) and crops[..., 40:, 40:].diff().abs().mean() > 0.005

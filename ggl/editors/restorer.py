@@ -1,0 +1,28 @@
+"""A stand-alone restoration network. It loads no prior, and works at the image's own size."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ggl.editors.configs import RestorerConfig
+from ggl.editors.editor import Context, Editor
+from ggl.nets.restorer import RestorerNet
+from ggl.runtime.compiling import Compiler
+
+
+class Restorer(Editor):
+    def __init__(self, config: RestorerConfig, dtype: torch.dtype, seed: int) -> None:
+        super().__init__()
+        self.config, self.dtype = config, dtype
+        self.restorer = RestorerNet(seed)
+        self.run: Callable[..., Tensor] = self.restorer.__call__
+
+    def forward(self, images: Tensor, context: Context) -> Tensor:
+        return self.run(images, context.whole_of(images).thumbnail, self.dtype)
+
+    def tile_shape(self, height: int, width: int) -> tuple[int, int]:
+        return min(self.config.tile, height), min(self.config.tile, width)
+
+    def compile_networks(self, compiler: Compiler) -> None:
+        self.run = compiler(self.restorer.forward)

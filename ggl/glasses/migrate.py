@@ -1,0 +1,79 @@
+"""Earlier formats, turned into today's. No other file knows how they differed."""
+
+from typing import Any
+
+from ggl.recipes import METHODS, PAPER_RL_SAMPLER, PAPER_SFT_SAMPLER
+
+Json = dict[str, Any]
+
+# The options that each format added, with values that describe the runs made before it.
+_ADDED_OPTIONS: dict[int, Json] = {
+    2: {"tile": 0, "difficulty": None, "init": None, "masks": False, "anneal": False}
+    | {"dry_run": False, "tensorboard": False, "queries": None, "group": 1, "tone": False}
+    | {"pixel_weight": 0.0, "kl_weight": 0.0, "tone_rate": 3.0},
+    3: {"lens": False},
+    4: {"editor": None, "method": None, "warmup": 20, "lr_decay": True},
+}
+# Before format 4, all of an editor's own networks were parts of one module, the tone.
+_RENAMED = {
+    "tone.lens.advice.": "restorer.condition.",
+    "tone.lens.": "restorer.",
+    ".dials.": ".film.",
+    "tone.fine.": "fine_detail.",
+    "tone.out": "gains.exposure",
+    "tone.focus": "gains.detail",
+    "tone.": "gains.",
+}
+
+
+def _renamed(tensors: Json, prefix: str = "") -> Json:
+    def today(name: str) -> str:
+        for old, new in _RENAMED.items():
+            name = name.replace(old, new)
+        return name
+
+    return {today(prefix + name): tensor for name, tensor in tensors.items()}
+
+
+def run_options(options: Json, version: int, trainer: str, known: Json) -> Json:
+    """The options of a config.json. `known` has the names that this trainer takes today."""
+    for added_in, added in _ADDED_OPTIONS.items():
+        if version < added_in:
+            options = {name: value for name, value in added.items() if name in known} | options
+    if version < 4 and options.get("recipe") == "paper":  # its name used to imply these
+        sampler = PAPER_RL_SAMPLER if trainer == "rl" else PAPER_SFT_SAMPLER
+        options |= {name: value for name, value in sampler.items() if options.get(name) is None}
+        options |= {"method": METHODS["paper"], "warmup": 0, "lr_decay": False}
+    elif version < 4 and options.get("group", 1) != 1:
+        options["warmup"] = 5
+    return options
+
+
+def glasses_file(groups: dict[str, Json], header: Json) -> None:
+    """In place. What is malformed is left for the reader's checks to name."""
+    edit, training = header.get("edit"), header.get("training")
+    if header["format"] >= 4 or not (isinstance(edit, dict) and isinstance(training, dict)):
+        return
+    if header["format"] == 1:
+        edit["tile"] = 0
+        training |= {"own_dataset": False, "difficulty": None}
+    weights = _renamed(groups.pop("tone", {}), "tone.")
+    if not edit.get("tile"):  # without tiles, the fine-detail network never ran
+        weights = {name: x for name, x in weights.items() if not name.startswith("fine_detail.")}
+    groups["editor"] = weights
+    edit["editor"] = METHODS.get(str(edit.pop("recipe", None)))
+    edit["exposure_gains"] = "gains.exposure" in weights
+    if edit["editor"] == "denoise":
+        edit["detail_gains"] = "gains.detail" in weights
+        edit["fine_detail"] = "fine_detail.out" in weights
+        if "restorer.condition.weight" in weights:
+            edit["editor"] = "cascade"
+
+
+def checkpoint(groups: dict[str, Json], header: Json) -> None:
+    """In place."""
+    state = header.get("state")
+    if header["format"] == 1 and isinstance(state, dict):
+        state |= {"best_score": state.pop("best_accuracy", None), "queries": 0}
+    if header["format"] < 4:
+        groups |= {group: _renamed(tensors) for group, tensors in groups.items()}

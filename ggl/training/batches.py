@@ -1,0 +1,63 @@
+"""Training's images: the two sets, and each update's batch with its damage and its targets."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ggl.config import DamageOptions
+from ggl.data.augment import flip_and_jitter
+from ggl.data.dataset import Batch, Dataset, Loader
+from ggl.data.degrade import CLEAN_SHARE, degrade
+from ggl.data.listing import Listing
+from ggl.data.splits import TrainingSplit, batch_indices
+from ggl.data.tasks import apply_tasks, background, without_background
+from ggl.runtime.console import say
+from ggl.runtime.seeds import digest, generator
+
+
+class TrainingSets(NamedTuple):
+    train: Dataset
+    validation: Dataset
+    fingerprint: int  # of both, with their labels
+
+
+def checked_sets(listing: Listing, split: TrainingSplit, skip_unreadable: bool) -> TrainingSets:
+    train, held_out = (Dataset.checked(x, skip_unreadable) for x in (split.train, split.validation))
+    reserved = f", {split.reserved:,} reserved for testing" if split.reserved else ""
+    say(f"kept: {len(train):,} to train on, {len(held_out):,} to validate on{reserved}")
+    fingerprint = digest(train.fingerprint(), held_out.fingerprint(), str(listing.classes))
+    return TrainingSets(train, held_out, fingerprint)
+
+
+@dataclass
+class Batches:
+    """Each update's batch, which depends on the seed and the update's number alone."""
+
+    loader: Loader
+    size: int
+    seed: int
+    damage: DamageOptions
+    augment: bool = False
+    masks: bool = False
+
+    def __call__(self, update: int) -> Batch:
+        draws, kinds = range(update * self.size, (update + 1) * self.size), self.damage.degrade
+        indices = batch_indices(self.seed, draws, len(self.loader.data))
+        batch, source = self.loader(indices), generator("batch", self.seed, update)
+        clean, masks = batch.images, self.loader.masks(indices) if self.masks else None
+        if self.augment:
+            clean, masks = flip_and_jitter(clean, masks, source)
+
+        images, outlines = apply_tasks(clean, kinds, self.damage.task_difficulty, source)
+        targets, known = clean if kinds else None, None
+        if outlines is not None:  # as in nature, a camouflaged object has no clean picture
+            clean, targets, masks = images, None, outlines if self.masks else None
+        if masks is not None:
+            if targets is None:  # nobody knows how the object should look, so the label decides
+                known = background(masks)
+            targets = without_background(clean, masks)
+        if kinds:
+            images = degrade(images, kinds, source, CLEAN_SHARE)
+
+        # An image gets new noise each time that it is drawn.
+        ids = [digest(image_id, draw) for image_id, draw in zip(batch.ids, draws, strict=True)]
+        return Batch(images, batch.labels, ids, targets, known)

@@ -1,0 +1,84 @@
+"""Each objective, set up for the editor that it will train."""
+
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ggl.classifiers.classifier import Classifier
+from ggl.config import RlConfig, SftConfig
+from ggl.data.dataset import Loader
+from ggl.editors.building import diffusion_editor, tiled
+from ggl.editors.diffusion import DiffusionEditor
+from ggl.editors.editor import Context, Editor
+from ggl.priors import lora
+from ggl.training import losses
+from ggl.training.backprop import Backprop
+from ggl.training.contexts import Contexts
+from ggl.training.crops import Crops, random_crops
+from ggl.training.objective import Objective
+from ggl.training.ppo import PPO
+from ggl.training.rewards import Reward
+from ggl.training.subspace import Reinforce, ReplayedReinforce
+from ggl.training.trajectories import Trajectories
+
+_SMALL_CROPS_UNTIL = 0.6  # of a run that trains a restorer
+_CALIBRATION_IMAGES = 8
+
+
+def make_crops(editor: Editor, classifier: Classifier, loader: Loader, has_restorer: bool) -> Crops:
+    shape = editor.unwrapped.tile_shape(loader.size, loader.size)
+    # SoftReLU takes its scale from its first input, which must not depend on rank or resuming.
+    first = loader(range(min(_CALIBRATION_IMAGES, len(loader.data))))
+    with torch.no_grad():
+        classifier.maps(random_crops(first.images, shape, first.ids), len(losses.STAGE_WEIGHTS))
+    return Crops(shape[0], _SMALL_CROPS_UNTIL * has_restorer)
+
+
+def make_backprop(
+    config: SftConfig,
+    editor: Editor,
+    classifier: Classifier,
+    contexts: Contexts,
+    micro_batch: int,
+    crops: Crops | None,
+) -> Backprop:
+    loss = config.loss
+    if isinstance(sampler := editor.unwrapped, DiffusionEditor):
+        steps = min(len(sampler.times) - 1, loss.last_steps or len(sampler.times))
+        is_heavy = steps > 1 and not sampler.prior.codec.lossless
+        sampler.recomputes = loss.recompute == "on" or (loss.recompute == "auto" and is_heavy)
+        sampler.last_steps = loss.last_steps
+    if crops:
+        terms = losses.crop_terms(loss)
+        return Backprop(editor.unwrapped, classifier, terms, contexts, micro_batch, crops)
+    terms = losses.whole_image_terms(loss, config.damage.leaves_clean_targets)
+    return Backprop(editor, classifier, terms, contexts, micro_batch)
+
+
+def make_policy_gradient(
+    config: RlConfig,
+    editor: Editor,
+    reward: Reward,
+    contexts: Contexts,
+    micro_batch: int,
+    folder: Path,
+) -> Objective:
+    parts = reward, config.rl, contexts, micro_batch, Trajectories(folder)
+    if config.rl.group == 1:
+        assert isinstance(editor, DiffusionEditor)
+        return PPO(editor, *parts)
+    if isinstance(sampler := editor.unwrapped, DiffusionEditor):
+        sampler.recomputes = len(sampler.times) > 2
+    kind = Reinforce if config.rl.ppo_epochs == 1 else ReplayedReinforce
+    return kind(editor, *parts, partial(_untuned_edit, editor.unwrapped))
+
+
+def _untuned_edit(editor: Editor, images: Tensor, context: Context) -> Tensor:
+    """By the prior alone. An untrained restorer is the identity."""
+    if not isinstance(editor, DiffusionEditor):
+        return images
+    plain = diffusion_editor(editor.config.untuned(), editor.prior, torch.Generator())
+    with lora.disabled(editor.unet):
+        return tiled(plain)(images, context)

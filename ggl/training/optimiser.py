@@ -1,0 +1,67 @@
+"""One step of the optimiser: the rate's schedule, clipping, and skipping what is not finite."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ggl.config import OptimiserOptions
+from ggl.runtime import distributed
+from ggl.runtime.archive import Groups
+from ggl.training.soap import Soap
+
+
+class Optimiser:
+    """AdamW or SOAP. `multiples` scales the rate of the parameters of a submodule, by its name."""
+
+    def __init__(
+        self,
+        parameters: Mapping[str, Tensor],
+        options: OptimiserOptions,
+        multiples: Mapping[str, float] | None = None,
+        soap: bool = False,
+    ) -> None:
+        self.options = options
+        self.parameters = {name: p for name, p in parameters.items() if p.requires_grad}
+        by_rate: dict[float, list[Tensor]] = {}
+        for name, parameter in self.parameters.items():
+            multiple = (multiples or {}).get(name.partition(".")[0], 1)
+            by_rate.setdefault(options.lr * multiple, []).append(parameter)
+        groups = [{"params": members, "peak_lr": rate} for rate, members in by_rate.items()]
+        self.inner = (
+            Soap(groups, options.weight_decay)
+            if soap
+            else torch.optim.AdamW(groups, weight_decay=options.weight_decay, foreach=True)
+        )
+
+    def step(self, update: int, share_done: float) -> bool:
+        """Apply the gradients and clear them. False if they were not finite, and so skipped."""
+        options, parameters = self.options, list(self.parameters.values())
+        scale = min(1, (update + 1) / max(1, options.warmup))
+        scale *= 1 - share_done if options.lr_decay else 1
+        for group in self.inner.param_groups:
+            group["lr"] = group["peak_lr"] * scale
+        distributed.sum_gradients(parameters)
+        norm = torch.nn.utils.clip_grad_norm_(parameters, options.max_grad_norm or math.inf)
+        if is_finite := bool(norm.isfinite()):
+            self.inner.step()
+        self.inner.zero_grad()
+        return is_finite
+
+    def state(self) -> Groups:
+        """By kind, such as exp_avg, and then by the parameter's name."""
+        groups: Groups = {}
+        for name, parameter in self.parameters.items():
+            for kind, value in self.inner.state.get(parameter, {}).items():
+                groups.setdefault(kind, {})[name] = value
+        return groups
+
+    def load_state(self, groups: Groups) -> None:
+        for name, parameter in self.parameters.items():
+            if name in groups.get("step", {}):
+                self.inner.state[parameter] = {
+                    kind: saved[name] if kind == "step" else saved[name].to(parameter.device)
+                    for kind, saved in groups.items()
+                    if name in saved
+                }

@@ -1,0 +1,59 @@
+"""What a run keeps at each validation: its glasses, with what they were trained on."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ggl.config import (
+    TrainConfig,
+)
+from ggl.glasses.file import GlassesFile, Provenance
+from ggl.training.batches import TrainingSets
+from ggl.training.loop import Validation
+from ggl.training.objective import Progress
+from ggl.training.validation import Validator
+
+
+def seen_images(
+    sets: TrainingSets, with_sources: bool, init: GlassesFile | None
+) -> dict[str, Tensor]:
+    seen = {"images": {*sets.train.ids, *sets.validation.ids}}
+    if with_sources:
+        seen["sources"] = {item.source for item in sets.train.items + sets.validation.items}
+    for name, earlier in init.seen.items() if init else ():
+        if name in seen:
+            seen[name].update(earlier.tolist())
+    return {name: torch.tensor(sorted(values)) for name, values in seen.items()}
+
+
+def provenance(config: TrainConfig, on_sample: bool) -> Provenance:
+    data, names = config.dataset.data, config.dataset.class_names
+    return Provenance(
+        trainer=config.trainer,
+        sample=on_sample,
+        own_dataset=not (on_sample or data),
+        data=str(data) if data else None,
+        class_names=str(names) if names else None,
+        degrade=config.damage.degrade,
+        difficulty=config.damage.difficulty,
+    )
+
+
+def validated_glasses(validator: Validator, glasses: GlassesFile, progress: Progress) -> Validation:
+    metrics, gate = validator()
+    summary = f"validation top-1 {metrics['original']:.1f}% -> {metrics['accuracy']:.1f}%"
+    summary += f", reward {metrics['reward']:.4g}" if "reward" in metrics else ""
+    trained = replace(
+        glasses,
+        lora=validator.editor.lora(),
+        weights=validator.editor.weights(),
+        gate=gate,
+        training=replace(glasses.training, updates=progress.update),
+    )
+    return Validation(
+        metrics.get("reward", metrics["accuracy"]),
+        {f"validation_{name}": value for name, value in metrics.items()} | {"policy": str(gate)},
+        f"{summary} (n = {metrics['n']}); policy: {gate}",
+        trained.save,
+    )

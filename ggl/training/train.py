@@ -1,0 +1,219 @@
+"""The one place that wires a run together: data, models and an objective, for the loop to fit."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ggl.classifiers.classifier import load_classifier
+from ggl.classifiers.probe import fit_probe
+from ggl.classifiers.spec import ClassifierSpec, own_name
+from ggl.config import CLIP, ORACLE_TEMPLATE, SAMPLE, SAMPLE_CLASSIFIER, RlConfig, SftConfig
+from ggl.data.dataset import Loader, check_masks, typical_side
+from ggl.data.listing import Listing
+from ggl.data.names import prompts_for
+from ggl.data.readers.discover import discover
+from ggl.data.splits import check_trainable, for_training
+from ggl.editors.building import checked_prior
+from ggl.editors.choice import load_size
+from ggl.editors.configs import DiffusionConfig, EditorConfig
+from ggl.editors.diffusion import sampler_times
+from ggl.glasses.classifier_choice import choose_classifier
+from ggl.glasses.file import GlassesFile
+from ggl.runtime import devices, distributed, runs
+from ggl.runtime.console import say
+from ggl.runtime.errors import UserError
+from ggl.runtime.records import updated
+from ggl.training.batches import Batches, checked_sets
+from ggl.training.checkpoint import read_checkpoint
+from ggl.training.contexts import Contexts, Oracle
+from ggl.training.loop import Loop
+from ggl.training.objective import Objective
+from ggl.training.objectives import make_backprop, make_crops, make_policy_gradient
+from ggl.training.optimiser import Optimiser
+from ggl.training.ppo import random_steps
+from ggl.training.queries import Queries
+from ggl.training.rewards import Reward
+from ggl.training.saving import provenance, seen_images, validated_glasses
+from ggl.training.settings import claimed, write_config
+from ggl.training.start import Signal, choose_config, read_init, trainable_editor, trains_restorer
+from ggl.training.unused import check_flags_take_effect
+from ggl.training.validation import Validator
+
+Config = SftConfig | RlConfig
+Network = Callable[..., Any] | None  # a program's own classifier
+
+_RESTORER_RATE = 0.5  # of --lr
+_MOST_VALIDATION_DRAWS = 4
+
+
+def train(config: Config, listing: Listing | None = None, network: Network = None) -> Path:
+    """`listing` takes the place of --data, and `network` of --classifier."""
+    with claimed(config) as folder:
+        assemble(config, folder, listing, network).fit()
+    return folder
+
+
+def assemble(
+    config: Config, folder: Path, listing: Listing | None = None, network: Network = None
+) -> Loop:
+    run, dataset, hardware = config.run, config.dataset, config.hardware
+    device, dtype, compiler = devices.set_up(
+        hardware.device, hardware.precision, hardware.compile, training=True
+    )
+
+    # 1. Decide what to train, and find every mistake that needs no weights.
+    if on_sample := dataset.data is None and listing is None:
+        say("No --data: using the bundled sample and small models. A demonstration, no benchmark.")
+    listing = listing or discover(dataset.data or SAMPLE, dataset.class_names, dataset.download)
+    say(f"data: {listing}")
+    init, signal = read_init(config.weights.init, config.edit, folder), _signal(config)
+    spec, positions = _classifier_spec(config, listing, init, network, on_sample)
+    split = for_training(listing, run.validation_size)
+    edit = choose_config(config.edit, init, typical_side(split.train), signal)
+    oracle = _oracle(config, edit, spec)
+    on_crops = isinstance(config, SftConfig) and _has_clean_loss(config) and edit.tile > 0
+    _check_editor(config, edit, init)
+    if not (folder / runs.CONFIG).exists():
+        check_flags_take_effect(config, edit, spec, init is not None, on_crops)
+    sets = checked_sets(listing, split, dataset.skip_unreadable)
+    if config.masks and "camouflage" not in config.damage.degrade:
+        check_masks(sets.train.items)
+    checkpoint = read_checkpoint(folder, sets.fingerprint)
+    if run.resume and not checkpoint.weights and not run.dry_run:
+        say(f"{folder} has no checkpoint yet, so the run starts from the beginning")
+
+    # 2. Load the models, and the images at the size that they need.
+    spec = replace(spec, probe=checkpoint.probe or spec.probe)
+    classifier = load_classifier(spec, device, dtype, network)
+    editor = trainable_editor(edit, init, config.weights, signal, run.seed, device, dtype)
+    say(f"editor: {edit}; classifier: {spec.name}; {device}, {dtype}")
+    size = load_size(edit, sets.train.side, classifier.size)
+    loader, held_out = (Loader(data, size, positions, device) for data in sets[:2])
+    if spec.needs_fitting:
+        spec = fit_probe(classifier, spec, loader)
+    # A pixel costs a classifier far less than it costs a prior.
+    heaviest = max(edit.cost_side(size), (classifier.size or 0) // 4)
+    heaviest = edit.cost_side(min(size, edit.tile)) if on_crops else heaviest
+    micro_batch = hardware.micro_batch or devices.micro_batch_for(device, heaviest, training=True)
+    micro_batch = min(micro_batch, -(-config.optimiser.batch // distributed.world_size()))
+
+    # 3. Choose the objective, the validation and the optimiser.
+    contexts, queries, has_restorer = (
+        Contexts(run.seed, oracle),
+        Queries(),
+        trains_restorer(edit, signal),
+    )
+    validator = Validator(
+        editor, classifier, None, held_out, config.damage, config.policy, micro_batch, folder
+    )
+    if has_restorer and on_crops:  # it can learn from so few photos that their tenth is too few
+        validator.draws = min(_MOST_VALIDATION_DRAWS, run.validation_size // len(sets.validation))
+    rates = {"restorer": _RESTORER_RATE}
+    objective: Objective
+    if isinstance(config, SftConfig):
+        crops = make_crops(editor, classifier, loader, has_restorer) if on_crops else None
+        objective = make_backprop(config, editor, classifier, contexts, micro_batch, crops)
+    else:
+        rl = config.rl
+        reward = Reward(rl.reward, classifier, rl.lpips_weight, device, queries)
+        objective = make_policy_gradient(config, editor, reward, contexts, micro_batch, folder)
+        rates |= {"gains": rl.tone_rate, "fine_detail": rl.tone_rate}
+        validator.classifier, validator.reward = reward.classifier, reward.function
+        queries.limit, queries.per_validation = rl.queries, validator.queries_needed
+        queries.per_round = reward.queries_needed(config.optimiser.batch, rl.group)
+        if not checkpoint.weights and queries.share_used(0) == 1:
+            raise UserError(
+                f"--queries won't cover a round and a validation of {queries.per_validation:,}; "
+                "raise it, or lower --validation-size"
+            )
+    weights = {name: p for name, p in editor.unwrapped.named_parameters() if p.requires_grad}
+
+    # 4. Say what gets saved.
+    glasses = GlassesFile(
+        edit,
+        classifier=spec,
+        seen=seen_images(sets, split.reserved > 0, init),
+        training=provenance(config, on_sample),
+    )
+
+    def write_settings() -> None:
+        names = {"classifier": config.model.classifier or spec.name}
+        names |= {"prior": edit.prior} if isinstance(edit, DiffusionConfig) else {}
+        write_config(folder, updated(config, names))
+        if init:  # resuming then needs nothing outside the folder
+            replace(init, classifier=spec).save(folder / runs.INIT)
+
+    def compile_models() -> None:
+        editor.compile_networks(compiler)
+        classifier.compile_backbone(compiler)
+
+    batch_size = config.optimiser.batch
+    return Loop(
+        folder=folder,
+        options=run,
+        batch=Batches(loader, batch_size, run.seed, config.damage, config.augment, config.masks),
+        updates_per_epoch=len(sets.train) / batch_size,
+        objective=objective,
+        weights=weights,
+        optimiser=Optimiser(weights, config.optimiser, rates, soap=has_restorer),
+        validate=partial(validated_glasses, validator, glasses),
+        checkpoint=replace(checkpoint, probe=spec.probe),
+        compiler=compiler,
+        compile=compile_models,
+        write_settings=write_settings,
+        queries=queries,
+    )
+
+
+def _has_clean_loss(config: SftConfig) -> bool:
+    is_weighed = config.loss.pixel_weight + config.loss.feature_weight > 0
+    return is_weighed and config.damage.leaves_clean_targets
+
+
+def _signal(config: Config) -> Signal:
+    if isinstance(config, SftConfig):
+        restorer = config.loss.lens and _has_clean_loss(config)
+        return Signal(gains=config.weights.tone, from_rewards=False, restorer=restorer, tiles=True)
+    in_groups = config.rl.group > 1
+    gains = config.weights.tone and in_groups
+    return Signal(gains=gains, from_rewards=True, restorer=False, tiles=in_groups)
+
+
+def _classifier_spec(
+    config: Config, listing: Listing, init: GlassesFile | None, network: Network, on_sample: bool
+) -> tuple[ClassifierSpec, dict[str, int]]:
+    earlier = init.classifier if init else None
+    choice = config.model.classifier or earlier or (SAMPLE_CLASSIFIER if on_sample else CLIP)
+    choice = choice if network is None else own_name(network)
+    spec, positions = choose_classifier(choice, listing.classes, config.model.template, earlier)
+    if spec.kind == "function" and isinstance(config, SftConfig):
+        raise UserError(f"no gradient passes through {spec.name}; train against it with train-rl")
+    if spec.needs_fitting:
+        check_trainable(listing)
+    return spec, positions
+
+
+def _oracle(config: Config, edit: EditorConfig, spec: ClassifierSpec) -> Oracle | None:
+    if config.edit.prompt != "oracle" or not isinstance(edit, DiffusionConfig):
+        return None
+    return Oracle(prompts_for(spec.classes, ORACLE_TEMPLATE), edit.guidance, config.anneal)
+
+
+def _check_editor(config: Config, edit: EditorConfig, init: GlassesFile | None) -> None:
+    by_steps = isinstance(config, RlConfig) and config.rl.group == 1
+    if not isinstance(edit, DiffusionConfig):
+        if by_steps:
+            raise UserError("a restorer has no denoising steps for PPO; use --group 4")
+        return
+    files = checked_prior(edit, init.lora if init else None)
+    files.check_prompt(config.edit.prompt or "")
+    if not init:
+        files.check_targets(config.weights.targets)
+    if isinstance(config, RlConfig) and by_steps:
+        if edit.tile:
+            raise UserError("step-by-step rollouts take the image whole; use --tile 0 or --group 4")
+        times = sampler_times(edit, files.schedule)
+        if not random_steps(files.schedule, times, edit.eta, config.rl.exploration):
+            raise UserError("PPO needs a random step; raise --eta, --strength or --exploration")
