@@ -32,6 +32,7 @@ def split_colours(root):
 sd = built_once(tiny.stable_diffusion)
 ddpm = built_once(tiny.ddpm)
 clip = built_once(tiny.clip)
+siglip = built_once(tiny.siglip)
 vit = built_once(tiny.vit)
 resnet = built_once(tiny.timm_resnet)
 open_clip_model = built_once(tiny.open_clip_model)

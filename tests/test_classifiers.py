@@ -37,16 +37,26 @@ def test_clip_matches_transformers_after_the_papers_resize(clip):
     assert_close(load(f"clip:{clip}")(images), expected.logits_per_image)
 
 
+def test_siglip_matches_transformers_with_its_bias_and_padding(siglip):
+    images = torch.randint(256, (2, 3, 16, 16), dtype=torch.uint8)
+    inputs = transformers.AutoProcessor.from_pretrained(siglip)(
+        text=PROMPTS, images=list(images), padding="max_length", max_length=64, return_tensors="pt"
+    )
+    expected = transformers.SiglipModel.from_pretrained(siglip)(**inputs).logits_per_image
+    assert_close(load(f"clip:{siglip}")(images / 255), expected)
+
+
 def test_a_hub_repository_without_safetensors_is_left_to_transformers(clip, tmp_path, monkeypatch):
     snapshot = shutil.copytree(clip, tmp_path / "main", ignore=lambda *_: ["model.safetensors"])
-    asked, from_pretrained = [], transformers.CLIPModel.from_pretrained
+    auto = transformers.AutoModelForZeroShotImageClassification
+    asked, from_pretrained = [], auto.from_pretrained
 
     def converted(name, **options):
         asked.append((name, options["use_safetensors"]))
         return from_pretrained(clip, **options)
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: snapshot)
-    monkeypatch.setattr(transformers.CLIPModel, "from_pretrained", converted)
+    monkeypatch.setattr(auto, "from_pretrained", converted)
     load("clip:old/clip")
     assert asked == [("old/clip", True)]
 
@@ -81,12 +91,15 @@ def test_an_imagenet_head_is_matched_by_wordnet_id(resnet):
     ("pattern", "model"),
     [
         ("clip:{}", "clip"),
+        ("clip:{}", "siglip"),
         ("open_clip:{}", "open_clip_model"),
         ("hf:{}", "vit"),
         ("timm:{}", "resnet"),
         ("probe:{}@24", "vit"),
         ("probe:{}@24", "resnet"),
         ("probe:{}", "clip"),
+        ("probe:{}", "siglip"),
+        ("probe:{}@24", "siglip"),
     ],
 )
 def test_gradients_reach_the_image_and_no_weight(pattern, model, request):

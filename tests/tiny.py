@@ -129,6 +129,24 @@ def clip(folder):
     return folder
 
 
+def siglip(folder):
+    import sentencepiece
+    from transformers import SiglipConfig, SiglipImageProcessor, SiglipModel, SiglipTokenizer
+
+    torch.manual_seed(0)
+    with (folder / "spiece.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(LETTERS), model_writer=file, model_type="char", minloglevel=2
+        )
+    SiglipTokenizer(str(folder / "spiece.model")).save_pretrained(folder)
+    model = shaken(SiglipModel(SiglipConfig(text_config=TEXT, vision_config=VISION)))
+    model.logit_scale.data.fill_(3)
+    model.logit_bias.data.fill_(-5)
+    model.save_pretrained(folder)
+    SiglipImageProcessor(size={"height": 16, "width": 16}).save_pretrained(folder)
+    return folder
+
+
 def vit(folder):
     from transformers import ViTConfig, ViTForImageClassification
 

@@ -118,29 +118,44 @@ def timm_network(name: str, pixels: int | None, keep_head: bool) -> Backbone:
 
 
 @torch.no_grad()
-def clip(name: str, prompts: list[str]) -> tuple[Backbone, Tensor]:
-    """The image tower, and the prompts' embeddings scaled by the temperature."""
-    from transformers import CLIPTokenizer
+def clip(name: str, prompts: list[str]) -> tuple[Backbone, dict[str, Tensor]]:
+    """A zero-shot model of transformers: its image tower, and the prompts as a linear head."""
+    from transformers import AutoTokenizer
 
-    model, folder = _pretrained("CLIPModel", name)
-    tokenizer = CLIPTokenizer.from_pretrained(folder)
-    length = model.config.text_config.max_position_embeddings
-    tokens = tokenizer(
-        prompts, padding=True, truncation=True, max_length=length, return_tensors="pt"
-    )
-    texts = model.text_projection(model.text_model(**tokens).pooler_output)
-    _, mean, std = _preprocessing(folder, model.config.vision_config)
-    tower = nn.ModuleList([model.vision_model, model.visual_projection])
+    model, folder = _pretrained("AutoModelForZeroShotImageClassification", name)
+    size, mean, std = _preprocessing(folder, model.config.vision_config)
 
     def run(network: Any, x: Tensor) -> Tensor:
-        return F.normalize(network[1](network[0](x).pooler_output).float())
+        return F.normalize(network.get_image_features(pixel_values=x).pooler_output.float())
 
-    backbone = Backbone(tower, run, model.config.vision_config.image_size, mean, std)
-    return backbone, model.logit_scale.exp() * F.normalize(texts)
+    image = torch.linspace(-1, 1, 3 * size * size).view(1, 3, size, size)
+    try:
+        # SigLIP reads the last position, so it needs the full padding that it was trained with.
+        tokens = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)(
+            prompts,
+            padding="max_length" if "siglip" in model.config.model_type else True,
+            max_length=model.config.text_config.max_position_embeddings,
+            truncation=True,
+            return_tensors="pt",
+        )
+        theirs = model(**tokens, pixel_values=image)
+        scale = model.logit_scale.exp() if hasattr(model, "logit_scale") else 1 / model.temperature
+        weight = scale * theirs.text_embeds
+        bias = getattr(model, "logit_bias", torch.zeros(1)).repeat(len(prompts))
+        ours = F.linear(run(model, image), weight, bias)
+        torch.testing.assert_close(ours, theirs.logits_per_image, atol=1e-3, rtol=1e-3)
+    except Exception as error:  # each family of models fails in its own way
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"{name} doesn't score a square image against prompts as CLIP does ({reason}); "
+            "choose another model, or wrap this one as module:function"
+        ) from error
+    model.text_model = None  # frees its memory
+    return Backbone(model, run, size, mean, std), {"weight": weight, "bias": bias}
 
 
 @torch.no_grad()
-def open_clip(name: str, prompts: list[str]) -> tuple[Backbone, Tensor]:
+def open_clip(name: str, prompts: list[str]) -> tuple[Backbone, dict[str, Tensor]]:
     import open_clip as library
 
     folder = model_folder(name, [*_FILES[:3], "open_clip_model.safetensors"])
@@ -154,4 +169,5 @@ def open_clip(name: str, prompts: list[str]) -> tuple[Backbone, Tensor]:
     backbone = Backbone(
         model.visual, lambda m, x: F.normalize(m(x).float()), size, found["mean"], found["std"]
     )
-    return backbone, model.logit_scale.exp() * texts
+    bias = torch.zeros(()) if model.logit_bias is None else model.logit_bias
+    return backbone, {"weight": model.logit_scale.exp() * texts, "bias": bias.repeat(len(texts))}

@@ -9,7 +9,7 @@ from torch import Tensor
 from ggl.classifiers import backbones, functions
 from ggl.classifiers.spec import ClassifierSpec
 from ggl.data.listing import Class
-from ggl.data.names import imagenet_names, plain, prompts_for
+from ggl.data.names import imagenet_names, plain
 from ggl.nets.weights import place
 from ggl.runtime.compiling import Compiler
 from ggl.runtime.errors import UserError
@@ -135,8 +135,7 @@ def load_classifier(
     head: dict[str, Tensor]
     if spec.kind in ("clip", "open_clip"):
         load = backbones.clip if spec.kind == "clip" else backbones.open_clip
-        backbone, texts = load(spec.model, prompts_for(spec.classes, spec.template))
-        head = {"weight": texts}
+        backbone, head = load(spec.model, spec.prompts)
     elif spec.has_own_head:
         order = _output_order(spec)
         head = {"weight": torch.eye(len(order))[order]}
