@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ggl.editors.gains import Tone
+from ggl.config import LossOptions
+from ggl.editors.editor import Whole
+from ggl.editors.gains import Gains
 from ggl.runtime.console import say
 
 
@@ -26,7 +28,7 @@ class SmallCNN(nn.Module):
 
     def __init__(self, dtype, widths=(48, 96, 160)):
         super().__init__()
-        self.dtype, self.tone = dtype, Tone(torch.Generator().manual_seed(0))
+        self.dtype, self.gains = dtype, Gains(torch.Generator().manual_seed(0))
         pairs = list(pairwise(widths))
         self.first = nn.Conv2d(3, widths[0], 3, padding=1)
         self.encoders = nn.ModuleList(map(Residual, widths))
@@ -38,7 +40,7 @@ class SmallCNN(nn.Module):
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images):
-        images = self.tone(images)
+        images = self.gains.expose(images, Whole.of(images))
         with torch.autocast(images.device.type, self.dtype, self.dtype != torch.float32):
             h, skips = self.encoders[0](self.first(4 * images - 2)), []
             for down, encoder in zip(self.downs, self.encoders[1:], strict=True):
@@ -54,12 +56,12 @@ class SmallCNN(nn.Module):
 def train_cnn(job, minutes, lr, pixel_share):
     """Pixels alone, which is quick, for `pixel_share` of the time; then the glasses' own loss."""
     torch.manual_seed(0)
-    options, classifier = job.options, job.classifier
-    cnn = SmallCNN(classifier.dtype).to(job.train.device)
+    options, classifier = LossOptions(), job.classifier
+    cnn = SmallCNN(classifier.dtype).to(job.validation.device)
     optimiser = torch.optim.AdamW(cnn.parameters(), lr, foreach=True)
     started, update = time.perf_counter(), 0
     while (done := (time.perf_counter() - started) / (60 * minutes)) < 1:
-        images, labels, _, clean, _ = job.batch(update)
+        images, labels, _, clean, *_ = job.batch(update)
         edited = cnn(images)
         # Each image's root-mean-square error: plain L1 leaves the network at the identity.
         loss = (

@@ -9,6 +9,7 @@ import argparse
 import tempfile
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,23 +17,36 @@ from cnn import train_cnn
 from dda import dda
 from torchvision.transforms.v2.functional import gaussian_blur
 
+from ggl.classifiers.classifier import Classifier
 from ggl.classifiers.probe import fit_head
-from ggl.config import EvaluateOptions, SftOptions
+from ggl.config import DamageOptions, EvaluateConfig, SftConfig
 from ggl.data.dataset import Loader
 from ggl.data.degrade import degrade_each
 from ggl.diffusion.noise import Noise
+from ggl.editors.editor import Context
 from ggl.evaluation.plan import make_plan
 from ggl.evaluation.report import report
-from ggl.evaluation.scoring import Scorer
+from ggl.evaluation.scoring import Candidate, Scorer
 from ggl.glasses.file import read_glasses
 from ggl.glasses.gate import Gate
 from ggl.priors.loading import load_prior
 from ggl.runtime.console import say
+from ggl.runtime.records import updated
 from ggl.runtime.seeds import digest
-from ggl.training.launch import open_job, read_options
+from ggl.training.batches import Batches
+from ggl.training.settings import resolve
+from ggl.training.train import assemble
 
 BATCH = 30
 SELF_ENSEMBLE = Gate("fuse", 0.5)
+
+
+class Job(NamedTuple):
+    """What a training run on the same data has to learn and to choose from."""
+
+    classifier: Classifier
+    batch: Batches
+    validation: Loader
 
 
 def median(batch):
@@ -44,6 +58,7 @@ def median(batch):
 def best_on_validation(job, candidates, count, policy=None):
     """The name of the most accurate of `candidates`, which are edits by name."""
     total = len(job.validation.data)
+    count = min(count, total)
     batch = job.validation(i * total // count for i in range(count))
     batch = batch._replace(images=degrade_each(batch.images, ["all"], 0, batch.ids))
 
@@ -76,9 +91,9 @@ def tuned_cnn(job, minutes, pilot_minutes):
     return f"CNN, {minutes:g} min", trained(minutes, settings)
 
 
-def tuned_dda(job):
+def tuned_dda(job, prior):
     """The published start, scale and weight are for 256 px, so gentler ones get a try too."""
-    run = partial(dda, load_prior(job.editor.edit.prior))
+    run = partial(dda, load_prior(prior))
     grid = [(0.5, 4, 6.0), (0.2, 2, 1.0), (0.08, 2, 0.3)]
     pilots = {each: lambda batch, each=each: run(batch, *each, steps=8) for each in grid}
     settings = best_on_validation(job, pilots, 90, SELF_ENSEMBLE)
@@ -86,47 +101,56 @@ def tuned_dda(job):
 
 
 @torch.no_grad()
-def head_for_degraded_images(job):
-    batches = map(job.batch, range(len(job.train.data) // job.options.batch))
+def head_for_degraded_images(job, classes):
+    batches = map(job.batch, range(len(job.batch.loader.data) // job.batch.size))
     pairs = [(job.classifier.features(b.images).cpu(), b.labels.cpu()) for b in batches]
-    return fit_head(*map(torch.cat, zip(*pairs, strict=True)), len(job.spec.classes))
+    return fit_head(*map(torch.cat, zip(*pairs, strict=True)), classes)
 
 
-def compare(job, arguments):
-    device, classifier = job.train.device, job.classifier
-    options = EvaluateOptions(data=arguments.test, limit=arguments.limit, base=False)
-    plan = make_plan([arguments.glasses], options)
-    loader = Loader(plan.test, job.train.size, job.train.positions, device)
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    scorer = Scorer(loader, classifier, BATCH, options, job.folder / "chunks", 0)
-    scorer.run("original", 0, lambda: lambda batch: batch.images)
-    outcomes = {"original": scorer.outcome(0, Gate("never"))}
+def compare(arguments, scratch):
+    glasses = read_glasses(arguments.glasses)
+    settings = {"data": arguments.train, "classifier": arguments.glasses, "out": scratch}
+    settings |= {"prior": glasses.config.prior, "degrade": "all", "validation_size": 1000}
+    untrained = assemble(resolve(SftConfig, settings), scratch)
+    classifier, held_out = untrained.objective.classifier, untrained.validate.args[0].loader
+    job, device = Job(classifier, untrained.batch, held_out), held_out.device
 
-    def add(name, edit, policy=None):
-        scorer.run(name, digest(name), lambda: edit)
-        outcomes[name] = scorer.outcome(digest(name), policy or Gate())
+    config = updated(EvaluateConfig(base=False), {"data": arguments.test, "limit": arguments.limit})
+    plan = make_plan([arguments.glasses], config)
+    loader = Loader(plan.test, held_out.size, plan.positions, device)
+    scorer = Scorer(loader, BATCH, DamageOptions(), 0, scratch / "chunks", 0, untrained.compiler)
+    outcomes = {}
 
+    def add(name, edit, gate=None):
+        def score(batch):
+            edited = edit(batch)
+            return edited, classifier(edited)
+
+        key = digest(name) if outcomes else 0
+        scorer.run(Candidate(name, key, lambda: score, gate or Gate()))
+        outcomes[name] = scorer.outcome(key, gate or Gate())
+
+    def edit_by(editor):
+        return lambda batch: editor.edit(batch.images, Context(Noise(0, batch.ids)))
+
+    add("original", lambda batch: batch.images, Gate("never"))
     for run in [arguments.glasses, *arguments.runs]:
-        adapter = read_glasses(run)
-        editor = adapter.editor(device, classifier.dtype)
-        add(
-            Path(run).name,
-            lambda b, editor=editor: editor(b.images, Noise(0, b.ids)),
-            adapter.policy,
-        )
-    if "base" in arguments.controls:  # the job's LoRA is still zero, and its tone the identity
-        add("untuned prior", lambda batch: job.editor(batch.images, Noise(0, batch.ids)))
+        file = read_glasses(run)
+        add(Path(run).name, edit_by(file.editor(device, classifier.dtype)), file.gate)
+    if "base" in arguments.controls:
+        add("untuned prior", edit_by(untrained.objective.editor))
     if "filter" in arguments.controls:
         add(*tuned_filter(job))
     if "cnn" in arguments.controls:
         add(*tuned_cnn(job, arguments.cnn_minutes, arguments.pilot_minutes))
     if "dda" in arguments.controls:
-        add(*tuned_dda(job), SELF_ENSEMBLE)
+        add(*tuned_dda(job, glasses.config.prior), SELF_ENSEMBLE)
     if "head" in arguments.controls:
-        classifier.set_head(**head_for_degraded_images(job))
+        classifier.set_head(**head_for_degraded_images(job, len(plan.spec.classes)))
         add("refitted head", lambda batch: batch.images)
-    context = {"data": str(arguments.test), "classifier": job.spec.name}
-    context |= {"degrade": (), "size": loader.size, "device": device, "dtype": classifier.dtype}
+    context = {"data": str(arguments.test), "classifier": plan.spec.name, "degrade": ()}
+    context |= {"size": loader.size, "device": device, "dtype": classifier.dtype}
+    arguments.out.mkdir(parents=True, exist_ok=True)
     report(arguments.out, plan, outcomes, {}, {}, context)
 
 
@@ -144,7 +168,4 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=Path("results/controls"))
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        flags = ["--data", arguments.train, "--classifier", arguments.glasses, "--out", scratch]
-        flags += ["--degrade", "all", "--validation-size", "1000"]
-        with open_job(read_options(SftOptions, flags)) as job:
-            compare(job, arguments)
+        compare(arguments, Path(scratch))

@@ -24,9 +24,10 @@ from ggl.classifiers.classifier import load_classifier
 from ggl.classifiers.spec import ClassifierSpec
 from ggl.data.listing import Class
 from ggl.diffusion.noise import Noise
-from ggl.editors.editor import Editor
+from ggl.editors.configs import SDEditConfig
+from ggl.editors.editor import Context
+from ggl.editors.sdedit import SDEdit
 from ggl.priors import lora
-from ggl.recipes import Edit
 
 PROMPT = "De-camouflage the animal"
 
@@ -76,8 +77,10 @@ def check_prior(sd, size):
         expected = pipeline(
             PROMPT, images, generator=Noise(0, [0]).streams, output_type="pt", **options
         )
-        editor = Editor(prior, Edit("", "paper", size, 10, 0.4, 1.0, 7.0, PROMPT))
-        compare("guided img2img, 4 steps", editor(images, Noise(0, [0])), expected.images)
+        sampler = {"steps": 10, "strength": 0.4, "eta": 1.0, "guidance": 7.0}
+        editor = SDEdit(SDEditConfig(prior="", size=size, prompt=PROMPT, **sampler), prior)
+        edited = editor.edit(images, Context(Noise(0, [0])))
+        compare("guided img2img, 4 steps", edited, expected.images)
 
     targets = list(lora.TARGETS["attention"])
     pipeline.unet.add_adapter(
@@ -108,7 +111,8 @@ def check_clip(folder):
     with tempfile.TemporaryDirectory() as saved:
         model.save_pretrained(saved)
         shutil.move(f"{saved}/model.safetensors", folder)
-    names, pixels = ["BatFish", "Owl", "sea horse"], torch.randint(256, (2, 3, 224, 224)).byte()
+    side = model.config.vision_config.image_size
+    names, pixels = ["BatFish", "Owl", "sea horse"], torch.randint(256, (2, 3, side, side)).byte()
     inputs = transformers.CLIPProcessor.from_pretrained(folder)(
         text=[f"An image of {name}" for name in names],
         images=pixels,

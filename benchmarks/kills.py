@@ -16,8 +16,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import tiny
 
-import ggl.training.backprop
-import ggl.training.ppo  # noqa: F401
+import ggl.training.train  # noqa: F401
 from ggl.cli import main
 
 FORK = multiprocessing.get_context("fork")  # so that no restart pays for importing torch
@@ -45,7 +44,7 @@ def survives(arguments, root, kills, draws):
     seconds, cut, reached = time.perf_counter() - started, [*arguments, "--out", f"{root}/cut"], []
     for _ in range(kills):
         process = launch(cut)
-        time.sleep(draws.uniform(0, 1.4 * seconds / kills))
+        time.sleep(draws.uniform(0, min(0.3, 1.4 / kills) * seconds))
         process.kill()
         process.join()
         assert process.exitcode == -9, "the run ended before the kill"
@@ -60,14 +59,16 @@ def survives(arguments, root, kills, draws):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=20)
-    kills, draws = parser.parse_args().kills, random.Random(0)
+    parser.add_argument("--updates", type=int, default=200)
+    arguments, draws = parser.parse_args(), random.Random(0)
+    kills = arguments.kills
     torch.set_num_threads(1)  # a thread pool doesn't survive a fork
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
         data = tiny.class_folders(root / "data", 20)
         flags = f"""--data {data} --prior {tiny.ddpm(root / "prior")}
             --classifier probe:{tiny.vit(root / "vit")} --degrade all --batch 4 --rank 2
-            --device cpu --updates 200 --validations 10 --checkpoint-minutes 0"""
+            --device cpu --updates {arguments.updates} --validations 10 --checkpoint-minutes 0"""
         for command in ("train-sft", "train-rl"):
             assert survives([command, *flags.split()], root / command, kills // 2, draws)
             print(f"{command}: the adapters are identical, byte for byte")

@@ -1,4 +1,4 @@
-"""The diffusion lab's figures, on MNIST's test set and with a judge trained on its training set.
+"""The diffusion lab's results, on MNIST's test set and with a judge trained on its training set.
 
 python benchmarks/lab.py MNIST [--prior mnist] [--denoiser RUN] [--seed 0]
 """
@@ -20,7 +20,6 @@ from ggl.diffusion.illusions import VIEWS
 from ggl.lab.denoising import BLURS, psnr
 
 PAIRS = [("6", "9"), ("2", "7"), ("3", "8"), ("4", "6"), ("0", "8")]  # chosen before measuring
-EACH = 40
 
 
 def load(listing, split):
@@ -57,8 +56,8 @@ def percent(hits):
     return f"{100 * hits.float().mean():.1f}% (n = {len(hits):,})"
 
 
-def digits(lab, read):
-    asked, started = torch.arange(1000) % 10, time.perf_counter()
+def digits(lab, read, each):
+    asked, started = torch.arange(25 * each) % 10, time.perf_counter()
     drawn = lab.generate([str(digit) for digit in asked.tolist()])
     print(
         f"class asked for: {percent(read(drawn) == asked)}; {time.perf_counter() - started:.0f} s"
@@ -79,16 +78,16 @@ def illusions(name, draw, second_look, read):
     print(f"{name}: {percent(torch.cat(hits))}")
 
 
-def anagrams(lab, read, view):
+def anagrams(lab, read, each, view):
     def draw(upright, turned):
-        return lab.anagram(upright, turned, view, EACH)
+        return lab.anagram(upright, turned, view, each)
 
     illusions(f"anagrams, {view}", draw, VIEWS[view].show, read)
 
 
-def hybrids(lab, read):
+def hybrids(lab, read, each):
     def draw(near, far):
-        return lab.hybrid(far, near, count=EACH)
+        return lab.hybrid(far, near, count=each)
 
     illusions("hybrids", draw, lab.from_afar, read)
 
@@ -108,6 +107,8 @@ if __name__ == "__main__":
     parser.add_argument("mnist", type=Path)
     parser.add_argument("--prior", default="mnist")
     parser.add_argument("--denoiser")
+    parser.add_argument("--each", type=int, default=40, help="illusions a pair of digits")
+    parser.add_argument("--steps", type=int, default=ggl.Lab.steps)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--judge", type=Path, default=Path("runs/judge.safetensors"))
     parser.add_argument("--only", nargs="*", default=["digits", "rotate180", "flip", "hybrids"])
@@ -115,13 +116,13 @@ if __name__ == "__main__":
     flags.judge.parent.mkdir(exist_ok=True)
     listing = discover(flags.mnist)
     read, (images, labels) = judge(listing, flags.judge), load(listing, "test")
-    lab = ggl.Lab(ggl.load_prior(flags.prior, "cpu"), seed=flags.seed)
+    lab = ggl.Lab(ggl.load_prior(flags.prior, "cpu"), flags.steps, seed=flags.seed)
     print(f"judge: {percent(read(images) == labels)}; real spread: {spread(images, labels):.3f}")
     print(f"judge, from afar: {percent(read(lab.from_afar(images)) == labels)}", flush=True)
     for part in flags.only:
         if part in VIEWS:
-            anagrams(lab, read, part)
+            anagrams(lab, read, flags.each, part)
         else:
-            {"digits": digits, "hybrids": hybrids}[part](lab, read)
+            {"digits": digits, "hybrids": hybrids}[part](lab, read, flags.each)
     if flags.denoiser:
         denoising(flags.denoiser, images)

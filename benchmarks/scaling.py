@@ -1,6 +1,6 @@
 """Time and peak memory against the number of images, with tiny models so that data dominates.
 
-python benchmarks/scaling.py
+python benchmarks/scaling.py [COUNT ...]
 """
 
 import multiprocessing
@@ -14,6 +14,7 @@ from pathlib import Path
 from ggl.data.readers.discover import discover
 
 CLASSES = [f"class{index}" for index in range(10)]
+COUNTS = [int(count) for count in sys.argv[1:]] or [5_000, 50_000]
 
 
 def make_inputs(root):
@@ -22,7 +23,7 @@ def make_inputs(root):
 
     tiny.ddpm(root / "prior")
     tiny.vit(root / "vit")
-    for count in (5_000, 50_000):
+    for count in COUNTS:
         tiny.class_folders(root / str(count), count // len(CLASSES), classes=CLASSES)
 
 
@@ -45,7 +46,7 @@ if __name__ == "__main__":
         maker = multiprocessing.Process(target=make_inputs, args=(root,))  # keeps us small
         maker.start()
         maker.join()
-        for count in (5_000, 50_000):
+        for count in COUNTS:
             started = time.perf_counter()
             discover(root / str(count))
             print(f"listing {count:,} images: {time.perf_counter() - started:.2f} s")

@@ -25,7 +25,8 @@ PROMPT = "De-camouflage the animal"
 
 def works(flags):
     """Each piece of work, and its peers. `steps` are taken from the end of a `grid`."""
-    sd = {"size": flags.size, "check_size": 128, "batch": 1, "prompt": "", "guidance": 1.0}
+    sd = {"size": flags.size, "check_size": min(128, flags.size), "batch": 1}
+    sd |= {"prompt": "", "guidance": 1.0}
     sft = sd | {"grid": 10, "steps": 4, "eta": 0.0}
     rl = sd | {"kind": "rl", "grid": 50, "steps": flags.rl_steps, "eta": 1.0, "batch": 2}
     guided = {"prompt": PROMPT, "guidance": 7.0}

@@ -19,7 +19,7 @@ from ggl.data.dataset import Dataset, Loader
 from ggl.data.readers.discover import discover
 from ggl.diffusion.noise import Noise
 from ggl.diffusion.sampler import sample
-from ggl.glasses.file import choose_classifier
+from ggl.glasses.classifier_choice import choose_classifier
 from ggl.priors.loading import load_prior
 from ggl.runtime import devices
 

@@ -42,8 +42,10 @@ def clip_logits():
     texts = (model.logit_scale.exp() * texts).to(device)
     model.to(device, dtype)
 
+    side = model.config.vision_config.image_size
+
     def logits(images):
-        pixels = F.interpolate((images.float() - 0.5) / 0.25, (224, 224), mode="bicubic")
+        pixels = F.interpolate((images.float() - 0.5) / 0.25, side, mode="bicubic")
         features = model.visual_projection(model.vision_model(pixels.to(dtype)).pooler_output)
         return F.normalize(features.float()) @ texts.T
 

@@ -6,19 +6,20 @@ import harness
 import torch
 from harness import device, dtype, folder, job
 
-from ggl.config import RlOptions, SftOptions
+from ggl.config import RlConfig, SftConfig
 from ggl.data.dataset import Batch
 from ggl.diffusion.noise import Noise
-from ggl.editors.editor import Editor
+from ggl.editors.building import load_editor
+from ggl.editors.configs import DenoiseConfig, SDEditConfig
+from ggl.editors.editor import Context
 from ggl.priors import lora
 from ggl.priors.loading import PriorFiles
-from ggl.recipes import Edit, default_edit
+from ggl.recipes import DENOISE_SAMPLER
 from ggl.runtime import devices
-from ggl.training.backprop import backprop
-from ggl.training.launch import read_options
-from ggl.training.loop import Loop
-from ggl.training.ppo import ppo
-from ggl.training.prepare import prepare
+from ggl.runtime.compiling import Compiler
+from ggl.training.objective import Progress
+from ggl.training.settings import resolve
+from ggl.training.train import assemble
 
 SD = str(folder / "sd15")
 
@@ -34,37 +35,41 @@ def trained(unet):
 
 
 def edit():
-    settings = Edit(SD, "paper", 0, job.grid, harness.strength(), job.eta, job.guidance, job.prompt)
-    settings = default_edit(SD, 0, "restore") if hasattr(job, "ours") else settings
-    editor = Editor(PriorFiles(SD).load(device, dtype, adapter()), settings)
+    sampler = {"steps": job.grid, "strength": harness.strength(), "eta": job.eta}
+    config = SDEditConfig(prior=SD, size=0, guidance=job.guidance, prompt=job.prompt, **sampler)
+    config = DenoiseConfig(prior=SD, size=0, **DENOISE_SAMPLER) if hasattr(job, "ours") else config
+    editor = load_editor(config, adapter(), {}, device, dtype)
 
     @torch.no_grad()
     def work(size):
-        editor.edit = replace(settings, size=size)
-        return editor(harness.images(size), Noise(0, range(job.batch)))
+        editor.config = replace(config, size=size)
+        return editor.edit(harness.images(size), Context(Noise(0, range(job.batch))))
 
-    return work, editor.compile
+    return work, lambda: editor.compile_networks(Compiler("on", device))
 
 
-def update(kind, method):
+def update(kind):
     flags = {"data": folder / "train.npz", "prior": SD, "classifier": f"clip:{folder / 'clip'}"}
-    flags |= {name: getattr(job, name) for name in ("batch", "prompt", "guidance", "device")}
+    flags |= {"batch": job.batch, "device": job.device, "out": folder / "unused"}
+    flags |= {"prompt": job.prompt, "guidance": job.guidance} if job.prompt else {}
     flags |= {"recipe": "paper", "steps": job.grid, "strength": harness.strength()}
-    flags |= {"precision": "fp32" if dtype == torch.float32 else "bf16", "micro-batch": 1}
-    options = read_options(kind, [str(w) for k, v in flags.items() for w in (f"--{k}", v)])
-    task = prepare(options, folder / "unused")
-    factors = trained(task.editor.prior.unet)
+    flags |= {"precision": "fp32" if dtype == torch.float32 else "bf16", "micro_batch": 1}
+    loop = assemble(
+        resolve(kind, flags | {"compile": "on" if job.compiles else "off"}), flags["out"]
+    )
+    editor = loop.objective.editor
+    factors = trained(editor.unet)
     for name, factor in harness.lora_factors().items():
         factors[name].data.copy_(factor)
-    loop, compute = Loop(task), method(task, options)
-    gradient = harness.watch_gradient(loop.optimiser, factors)
+    gradient = harness.watch_gradient(loop.optimiser.inner, factors)
 
     def work(size):
-        task.editor.edit = replace(task.editor.edit, size=size)
-        compute(Batch(harness.images(size), harness.labels(), list(range(job.batch))), 1, loop.step)
+        editor.config = replace(editor.config, size=size)
+        batch = Batch(harness.images(size), harness.labels(), list(range(job.batch)))
+        loop.objective.update(batch, Progress(1, 0.0), loop.step)
         return gradient[0]
 
-    return work, task.compile
+    return work, loop.compile
 
 
 def cifar(training):
@@ -85,15 +90,15 @@ def cifar(training):
         optimiser.zero_grad()
         return gradient[0]
 
-    return work, lambda: networks.append(devices.compiled(unet))
+    return work, lambda: networks.append(Compiler("on", device)(unet))
 
 
 if __name__ == "__main__":
     devices.keep_freed_memory()
     makers = {
         "edit": edit,
-        "sft": lambda: update(SftOptions, backprop),
-        "rl": lambda: update(RlOptions, ppo),
+        "sft": lambda: update(SftConfig),
+        "rl": lambda: update(RlConfig),
         "cifar_forward": lambda: cifar(training=False),
         "cifar_step": lambda: cifar(training=True),
     }
