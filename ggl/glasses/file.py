@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ggl.classifiers.spec import ClassifierSpec
-from ggl.config import STABLE_DIFFUSION, Kind
+from ggl.config import STABLE_DIFFUSION, EditorOptions, Kind
 from ggl.data.listing import Class
 from ggl.editors.building import load_editor
 from ggl.editors.configs import CONFIGS, EditorConfig, SDEditConfig, described
@@ -18,7 +18,7 @@ from ggl.glasses.gate import Gate
 from ggl.priors import lora_formats
 from ggl.recipes import PAPER_RL_SAMPLER, PAPER_SFT_SAMPLER
 from ggl.runtime import runs
-from ggl.runtime.archive import read_archive, write_archive
+from ggl.runtime.archive import check_tensors, read_archive, write_archive
 from ggl.runtime.errors import UserError
 from ggl.runtime.records import Natural, Share, record
 
@@ -103,8 +103,13 @@ def read_glasses(run: str | Path) -> GlassesFile:
     if kind is None or any(len(pair) != 2 or pair[0] is None for pair in spec.classes):
         raise UserError(f"{path} has an unknown editor or class; restore it as ggl wrote it")
     classes = [Class(str(label), name) for label, name in spec.classes]
+    config = record(kind, header.edit, f"{path}: edit")
+    EditorOptions(tile=config.tile).check()
+    if probe := groups.get("probe"):
+        head = torch.empty(len(classes), probe.get("weight", torch.empty(1)).shape[-1])
+        check_tensors({"weight": head, "bias": head[:, 0]}, probe, f"the probe in {path}")
     return GlassesFile(
-        record(kind, header.edit, f"{path}: edit"),
+        config,
         groups.get("lora", {}),
         groups.get("editor", {}),
         header.policy,

@@ -1,6 +1,7 @@
 """Safetensors files. Ours hold named groups of tensors, and one versioned JSON header."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,8 @@ def read_archive(path: Path) -> tuple[Groups, dict[str, Any] | None]:
     groups: Groups = {}
     for key, tensor in tensors.items():
         group, _, name = key.partition("/")
+        if tensor.isnan().any():
+            raise UserError(f"{path} has NaN in {key}; use an earlier copy")
         groups.setdefault(group, {})[name] = tensor.clone()  # let go of the mapped file
     return groups, header
 
@@ -57,7 +60,9 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         ) from error
 
 
-def check_tensors(expected: dict[str, Tensor], found: dict[str, Tensor], origin: object) -> None:
+def check_tensors(
+    expected: Mapping[str, Tensor], found: Mapping[str, Tensor], origin: object
+) -> None:
     """Name the first missing, unexpected or misshapen tensor."""
     problems = [f"lacks tensor {name}" for name in expected if name not in found]
     for name, tensor in found.items():

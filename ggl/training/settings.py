@@ -75,12 +75,12 @@ def saved_config(kind: type[T], folder: Path) -> T:
     runs.check_format(content, path)
     check_keys(content, dict.fromkeys(("format", "trainer", "options")), path)
     if content["trainer"] != kind.trainer:
-        raise UserError(f"{folder} is a run of train-{content['trainer']}; resume it with that")
+        raise UserError(f"{path} is of a run of train-{content['trainer']}; resume it with that")
     options = content["options"] if isinstance(content["options"], dict) else {}
     options = migrate.run_options(options, content["format"], kind.trainer, known)
     check_keys(options, known, path)
     try:
-        return updated(kind(), options | {"out": folder, "download": False})
+        return updated(updated(kind(), options), {"out": folder, "download": False})
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
 
