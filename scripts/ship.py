@@ -20,9 +20,12 @@ if __name__ == "__main__":
         path = ASSETS / "priors" / f"{arguments.name}.safetensors"
         shutil.copy(Path(arguments.run, PRIOR_FILE), path)
     else:
-        adapter, path = read_glasses(arguments.run), ASSETS / f"{arguments.name}.safetensors"
-        lora = {name: tensor.half() for name, tensor in adapter.lora.items()}
-        tone = {name: x.half() if "lens." in name else x for name, x in adapter.tone.items()}
-        training = adapter.training | {"data": None, "class_names": None}
-        replace(adapter, lora=lora, tone=tone, training=training).save(path)
+        glasses, path = read_glasses(arguments.run), ASSETS / f"{arguments.name}.safetensors"
+        lora = {name: tensor.half() for name, tensor in glasses.lora.items()}
+        weights = {
+            name: tensor.half() if name.startswith("restorer.") else tensor
+            for name, tensor in glasses.weights.items()
+        }
+        training = replace(glasses.training, data=None, class_names=None)
+        replace(glasses, lora=lora, weights=weights, training=training).save(path)
     print(f"wrote {path}: {path.stat().st_size / 1e6:.1f} MB")

@@ -1,5 +1,6 @@
 """Sampling, illusions, small priors and the bias probe."""
 
+import gzip
 import json
 from pathlib import Path
 
@@ -42,12 +43,16 @@ def test_an_image_does_not_depend_on_its_batch(digits):
     assert_close(alone.generate(["1", "2", "3"]), digits.generate(["1", "2", "3"]), 1e-3)
 
 
-def test_the_shipped_prior_draws_the_digit_asked_for(digits):
-    import runpy
-
-    read = runpy.run_path(Path(__file__).parents[1] / "examples/sklearn_digits.py")["label_only"]
-    asked = np.arange(40) % 10
-    assert (read(digits.generate(list(map(str, asked)))) == asked).mean() > 0.5  # a weak reader
+def test_the_shipped_prior_draws_the_digit_asked_for(digits, shared):
+    """As read by its five nearest neighbours among MNIST's test images."""
+    pictures, labels = (
+        torch.tensor(list(gzip.decompress((shared / f"data/mnist/t10k-{name}.gz").read_bytes())))
+        for name in ("images-idx3-ubyte", "labels-idx1-ubyte")
+    )
+    asked = torch.arange(40) % 10
+    drawn = digits.generate([str(digit) for digit in asked.tolist()])[:, 0].flatten(1)
+    nearest = torch.cdist(drawn, pictures[16:].view(-1, 784) / 255).topk(5, largest=False).indices
+    assert (labels[8:][nearest].mode().values == asked).float().mean() >= 0.95
 
 
 @pytest.mark.parametrize("name", VIEWS)

@@ -14,11 +14,13 @@ from tiny import assert_close
 
 import ggl as library
 from ggl.classifiers.stages import SoftReLU, Stages
+from ggl.data.dataset import Batch
 from ggl.editors.configs import CascadeConfig
 from ggl.editors.editor import Whole
 from ggl.glasses.file import read_glasses
 from ggl.nets.restorer import RestorerNet
 from ggl.priors.loading import PriorFiles
+from ggl.training.crops import RestorerCrops
 from ggl.training.loop import Loop
 from ggl.training.losses import band_error
 from ggl.training.soap import Soap
@@ -221,3 +223,16 @@ def test_crops_of_a_photo_hold_no_padding(alone, resnet):
     run = assembled("sft", alone, f"--degrade noise --classifier probe:{resnet}@32 --tile 64")
     crops = run.objective.crops(run.batch(0), 1.0).targets
     assert crops.shape[2:] == (64, 64) and crops[..., 40:, 40:].diff().abs().mean() > 0.005
+
+
+def test_a_few_of_a_restorers_samples_are_plain_scenes_to_leave_alone():
+    noisy, clean = torch.rand(2, 300, 3, 16, 16)
+    batch = RestorerCrops(16)(Batch(noisy, torch.zeros(300), list(range(300)), clean), 1.0)
+    is_plain = (batch.images == batch.targets).flatten(1).all(1)
+    assert 0.04 < is_plain.float().mean() < 0.12
+    assert_close(
+        *(
+            (x - y)[~is_plain].sum((2, 3))
+            for x, y in [(noisy, clean), (batch.images, batch.targets)]
+        )
+    )

@@ -3,30 +3,22 @@
 Lengths are in units of a 32nd of the image's side. Ranges shift between 32 and 224 px; see Draws.
 """
 
-import io
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor
 
-from ggl.config import DIFFICULTY
-from ggl.data.dataset import as_pixels, image_tensor
-from ggl.data.draws import Draws, coordinates
-from ggl.data.filters import blurred
+from ggl.config import DIFFICULTY, SMALL_IMAGE
+from ggl.data.draws import Draws
+from ggl.data.filters import blurred, convolved, coordinates, displaced
+from ggl.data.photo_damage import PHOTO_FAMILIES, Degradation, recoded
 from ggl.data.tasks import apply_tasks
 from ggl.runtime.seeds import generator
 
 CLEAN_SHARE = 0.08  # of training images are left alone, so that the glasses learn to do no harm
 STACKED_SHARE = 0.25  # get a second degradation, where there is more than one to choose from
-
-
-def _displace(x: Tensor, offsets: Tensor) -> Tensor:
-    """Read each pixel from `offsets` [B, 2, H, W] away, where the image is 2 wide."""
-    grid = (coordinates(x) + offsets).permute(0, 2, 3, 1)
-    return F.grid_sample(x, grid, padding_mode="reflection", align_corners=False)
 
 
 def gaussian_noise(x: Tensor, draws: Draws) -> Tensor:
@@ -59,12 +51,7 @@ def lens_blur(x: Tensor, draws: Draws) -> Tensor:
     length = torch.where(streak, draws.uniform(1.5, 6), width * draws.uniform(1, 1.3))
     width = torch.where(streak, draws.uniform(0.4, 0.8) * draws.shrink, width)
     distance = ((along / length) ** 2 + (across / width) ** 2).sqrt()
-    kernel = torch.exp(-(distance ** draws.log_uniform(1.5, 6)))
-    padded = F.pad(x, [radius] * 4, mode="reflect")
-    size = padded.shape[2:]
-    response = torch.fft.rfft2(kernel / kernel.sum((2, 3), keepdim=True), s=size)
-    result = torch.fft.irfft2(torch.fft.rfft2(padded) * response, s=size)
-    return result[:, :, 2 * radius :, 2 * radius :]
+    return convolved(x, torch.exp(-(distance ** draws.log_uniform(1.5, 6))))
 
 
 def camera_shake(x: Tensor, draws: Draws) -> Tensor:
@@ -75,19 +62,12 @@ def camera_shake(x: Tensor, draws: Draws) -> Tensor:
     motion = motion + draws.chance(0.3) * draws.uniform(-0.25, 0.25) * turned
     motion = motion + draws.chance(0.6) * draws.uniform(-0.3, 0.1) * position
     start = draws.uniform(-0.5, 0)
-    return torch.stack([_displace(x, (start + i / 11) * motion) for i in range(12)]).mean(0)
-
-
-def _as_jpeg(x: Tensor, qualities: Tensor) -> Tensor:
-    coded = []
-    for pixels, quality in zip(as_pixels(x), qualities.flatten(), strict=True):
-        Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=int(quality))
-        coded.append(image_tensor(Image.open(file)))
-    return torch.stack(coded).to(x.device)
+    return torch.stack([displaced(x, (start + i / 11) * motion) for i in range(12)]).mean(0)
 
 
 def compression(x: Tensor, draws: Draws) -> Tensor:
-    return _as_jpeg(x, draws.log_uniform(8 - 4 * draws.photo_scale, 75 - 45 * draws.photo_scale))
+    quality = draws.log_uniform(8 - 4 * draws.photo_scale, 75 - 45 * draws.photo_scale)
+    return recoded(x, "JPEG", quality)
 
 
 def resampling(x: Tensor, draws: Draws) -> Tensor:
@@ -107,10 +87,10 @@ def warping(x: Tensor, draws: Draws) -> Tensor:
     reach = draws.uniform(0.3, 1.3) / 16 * draws.shrink
     field = draws.field(2, grain)
     if not draws.photo_scale:
-        return _displace(x, reach * field)
+        return displaced(x, reach * field)
     # At a photo's size, glass smooths both the ripples and what is seen through them.
     field = blurred(field, 0.25 * draws.unit)
-    x = _displace(x, 0.8 * reach * field / field.std((2, 3), keepdim=True))
+    x = displaced(x, 0.8 * reach * field / field.std((2, 3), keepdim=True))
     return torch.where(draws.chance(0.4), blurred(x, 0.3 * draws.unit), x)
 
 
@@ -161,7 +141,6 @@ def film(x: Tensor, draws: Draws) -> Tensor:
     return draws.uniform(0.55, 0.95) * x + layer.clamp(min=0) * draws.uniform(0.85, 1.1, 3)
 
 
-Degradation = Callable[[Tensor, Draws], Tensor]
 FAMILIES: dict[str, tuple[Degradation, ...]] = {
     "noise": (gaussian_noise, sensor_noise, stuck_pixels),
     "blur": (lens_blur, camera_shake),
@@ -181,7 +160,9 @@ def degrade(
 ) -> Tensor:
     """Degrade each image by one or two of `kinds`, and round to 8 bits as a file would."""
     families = FAMILIES if "all" in kinds else [kind for kind in kinds if kind in FAMILIES]
-    choices = list(dict.fromkeys(choice for family in families for choice in FAMILIES[family]))
+    tables = [FAMILIES, PHOTO_FAMILIES] if min(images.shape[2:]) > SMALL_IMAGE else [FAMILIES]
+    members = (member for table in tables for name in families for member in table.get(name, ()))
+    choices = list(dict.fromkeys(members))
     images = images.clone()
     luck = torch.rand(len(images), generator=source)
     for share in (1 - clean_share, STACKED_SHARE)[: len(choices)]:
@@ -192,13 +173,10 @@ def degrade(
                 part = images[chosen]
                 images[chosen] = degradation(part, Draws(part, source)).clamp(0, 1)
     draws = Draws(images, source)
-    if (
-        draws.photo_scale and choices
-    ):  # most photos are then saved as JPEG, which reshapes their noise
-        saved = draws.chance(0.7 * draws.photo_scale) & (luck < 1 - clean_share).to(
-            images.device
-        ).view(-1, 1, 1, 1)
-        images = torch.where(saved, _as_jpeg(images, draws.uniform(70, 96)), images)
+    if draws.photo_scale and choices:  # most photos are saved as JPEG, which reshapes their noise
+        is_degraded = (luck < 1 - clean_share).to(images.device).view(-1, 1, 1, 1)
+        saved = draws.chance(0.7 * draws.photo_scale) & is_degraded
+        images = torch.where(saved, recoded(images, "JPEG", draws.uniform(70, 96)), images)
     return (images * 255).round() / 255
 
 

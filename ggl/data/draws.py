@@ -33,11 +33,21 @@ class Draws:
 
     def field(self, channels: int, grain: Tensor, stretch: Tensor | float = 1.0) -> Tensor:
         """Smooth noise of unit variance, with features `grain` wide and `stretch` times as long."""
-        fy = torch.fft.fftfreq(self.height).to(self.device)[:, None]
-        fx = torch.fft.rfftfreq(self.width).to(self.device)
-        along, across = self.rotated(fx, fy)
+        along, across = self.rotated(*self._frequencies())
         squared = (2 * math.pi * grain * self.unit) ** 2 * ((along * stretch) ** 2 + across**2)
-        spectrum = torch.fft.rfft2(self.normal(channels)) / (1 + squared)
+        return self._filtered_noise(channels, 1 + squared)
+
+    def fractal(self, slope: Tensor) -> Tensor:
+        """Noise of unit variance whose amplitude falls as frequency to this power, like clouds."""
+        frequency = torch.hypot(*self._frequencies()).clamp(min=1 / max(self.height, self.width))
+        return self._filtered_noise(1, frequency**slope)
+
+    def _frequencies(self) -> tuple[Tensor, Tensor]:
+        fx, fy = torch.fft.rfftfreq(self.width), torch.fft.fftfreq(self.height)[:, None]
+        return fx.to(self.device), fy.to(self.device)
+
+    def _filtered_noise(self, channels: int, damping: Tensor) -> Tensor:
+        spectrum = torch.fft.rfft2(self.normal(channels)) / damping
         field = torch.fft.irfft2(spectrum, s=(self.height, self.width))
         field = field - field.mean((2, 3), keepdim=True)
         return field / field.std((2, 3), keepdim=True)
@@ -45,8 +55,3 @@ class Draws:
     def rotated(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         angle = self.uniform(0, math.pi)
         return x * angle.cos() + y * angle.sin(), y * angle.cos() - x * angle.sin()
-
-
-def coordinates(x: Tensor) -> Tensor:
-    ys, xs = ((2 * torch.arange(n, device=x.device) + 1) / n - 1 for n in x.shape[2:])
-    return torch.stack(torch.meshgrid(xs, ys, indexing="xy"))[None]

@@ -1,4 +1,4 @@
-"""Resizing, padding and blurring."""
+"""Resizing, padding, blurring and warping."""
 
 import math
 from collections.abc import Sequence
@@ -30,3 +30,25 @@ def padded(images: Tensor, shape: Sequence[int]) -> Tensor:
     """At least this high and wide, by repeating the last row and column."""
     below, right = (max(0, new - old) for new, old in zip(shape, images.shape[2:], strict=True))
     return F.pad(images, (0, right, 0, below), mode="replicate") if below or right else images
+
+
+def convolved(images: Tensor, kernels: Tensor) -> Tensor:
+    """Each image by its own kernel [B, 1, K, K], which is scaled to add up to 1."""
+    radius = kernels.shape[2] // 2
+    padded = F.pad(images, [radius] * 4, mode="reflect")
+    size = padded.shape[2:]
+    response = torch.fft.rfft2(kernels / kernels.sum((2, 3), keepdim=True), s=size)
+    result = torch.fft.irfft2(torch.fft.rfft2(padded) * response, s=size)
+    return result[:, :, 2 * radius :, 2 * radius :]
+
+
+def coordinates(images: Tensor) -> Tensor:
+    """Each pixel's x and y, [1, 2, H, W], from -1 to 1."""
+    ys, xs = ((2 * torch.arange(n, device=images.device) + 1) / n - 1 for n in images.shape[2:])
+    return torch.stack(torch.meshgrid(xs, ys, indexing="xy"))[None]
+
+
+def displaced(images: Tensor, offsets: Tensor) -> Tensor:
+    """Read each pixel from `offsets` [B, 2, H, W] away, where the image is 2 wide."""
+    grid = (coordinates(images) + offsets).permute(0, 2, 3, 1)
+    return F.grid_sample(images, grid, padding_mode="reflection", align_corners=False)

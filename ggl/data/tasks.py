@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ggl.data.draws import Draws, coordinates
+from ggl.data.draws import Draws
+from ggl.data.filters import coordinates
 
 _DIMMED = 0.25  # of its contrast is left to a suppressed background
 

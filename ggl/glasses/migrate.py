@@ -35,6 +35,17 @@ def _renamed(tensors: Json, prefix: str = "") -> Json:
     return {today(prefix + name): tensor for name, tensor in tensors.items()}
 
 
+def _with_amount(weights: Json) -> Json:
+    """Format 4 gave the restorer a last layer, which changes nothing while it is zero."""
+    names = (f"restorer.exposure.{part}" for part in ("weight", "bias"))
+    added = {
+        name.replace("exposure", "amount"): 0 * weights[name][:1]
+        for name in names
+        if name in weights
+    }
+    return weights | added
+
+
 def run_options(options: Json, version: int, trainer: str, known: Json) -> Json:
     """The options of a config.json. `known` has the names that this trainer takes today."""
     for added_in, added in _ADDED_OPTIONS.items():
@@ -57,7 +68,7 @@ def glasses_file(groups: dict[str, Json], header: Json) -> None:
     if header["format"] == 1:
         edit["tile"] = 0
         training |= {"own_dataset": False, "difficulty": None}
-    weights = _renamed(groups.pop("tone", {}), "tone.")
+    weights = _with_amount(_renamed(groups.pop("tone", {}), "tone."))
     if not edit.get("tile"):  # without tiles, the fine-detail network never ran
         weights = {name: x for name, x in weights.items() if not name.startswith("fine_detail.")}
     groups["editor"] = weights
@@ -77,3 +88,4 @@ def checkpoint(groups: dict[str, Json], header: Json) -> None:
         state |= {"best_score": state.pop("best_accuracy", None), "queries": 0}
     if header["format"] < 4:
         groups |= {group: _renamed(tensors) for group, tensors in groups.items()}
+        groups["weights"] = _with_amount(groups.get("weights", {}))

@@ -65,12 +65,13 @@ class RestorerNet(nn.Module):
             self.up = each(map(_Block, _WIDTHS))
             self.write = each(_zeroed(_conv(w, 16, 3 if level < 2 else 1)) for level, w in widths)
             self.exposure = _zeroed(nn.Linear(_CONTEXT, 2))
+            self.amount = _zeroed(nn.Linear(_CONTEXT, 1))  # one number can leave a tile alone
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def _network(
         self, inputs: list[Tensor], statistics: Tensor, condition: Tensor | None
     ) -> tuple[list[Tensor], Tensor]:
-        """What to add at each level, coarsest first; and a gain and an offset for the whole."""
+        """What to add at each level, coarsest first; and each tile's gain, offset and amount."""
         context, skips = F.silu(self.context(statistics)), list[Tensor]()
         for level, x in enumerate(inputs):
             h = self.read[level](_packed(x))
@@ -87,7 +88,7 @@ class RestorerNet(nn.Module):
                 h = h + skips[level]
             h = self.up[level](h, context)
             outputs.append(F.pixel_shuffle(self.write[level](h), 2).float())
-        return outputs, self.exposure(context).float()
+        return outputs, torch.cat([self.exposure(context), self.amount(context)], 1).float()
 
     def forward(
         self, tiles: Tensor, thumbnails: Tensor, dtype: torch.dtype, change: Tensor | None = None
@@ -110,9 +111,10 @@ class RestorerNet(nn.Module):
         inputs = [torch.cat(pair, 1) for pair in zip(levels, bands, strict=False)]
         with torch.autocast(tiles.device.type, dtype, enabled=dtype != torch.float32):
             condition = None if change is None else 30 * change
-            outputs, exposure = self._network(inputs, statistics, condition)
+            outputs, scalars = self._network(inputs, statistics, condition)
         added = 2 * outputs[0][:, :3]  # the coarsest level has the most to move
         for output, band in zip(outputs, reversed(bands), strict=True):
             added = resized(added, band.shape[2:]) + output[:, :3] + output[:, 3:] * band
-        gain, offset = exposure[..., None, None].chunk(2, 1)
-        return tiles + 0.05 * (added + gain * levels[0] + offset)[..., :height, :width]
+        gain, offset, amount = scalars[..., None, None].chunk(3, 1)
+        added = (added + gain * levels[0] + offset)[..., :height, :width]
+        return tiles + 0.1 * amount.sigmoid() * added

@@ -8,7 +8,11 @@ from torch import Tensor
 
 from ggl.data.dataset import Batch
 from ggl.data.filters import padded
+from ggl.data.plain_scenes import plain_scene
 from ggl.runtime.seeds import generator
+
+_SMALL_UNTIL = 0.6  # of the run
+_PLAIN_SHARE = 0.08
 
 
 def random_crops(images: Tensor, shape: Sequence[int], ids: Sequence[int]) -> Tensor:
@@ -25,15 +29,30 @@ def random_crops(images: Tensor, shape: Sequence[int], ids: Sequence[int]) -> Te
 @dataclass(frozen=True)
 class Crops:
     side: int
-    # A network that starts from nothing needs many samples, so it gets half-size ones at first.
-    small_until: float = 0.0  # a share of the run
 
     def __call__(self, batch: Batch, progress: float) -> Batch:
         assert batch.targets is not None
-        is_small = progress < self.small_until
-        shape = [self.side // 2 if is_small else self.side] * 2
+        shape = self.side, self.side
         images, targets = (random_crops(x, shape, batch.ids) for x in (batch.images, batch.targets))
-        if is_small:  # transposing half of them gives more variety from few photos
-            turned = torch.tensor([i % 2 == 1 for i in batch.ids], device=images.device)
-            images, targets = (x.mT.where(turned.view(-1, 1, 1, 1), x) for x in (images, targets))
         return batch._replace(images=images, targets=targets, uncropped=batch.images)
+
+
+class RestorerCrops(Crops):
+    """A whole network needs many samples, so it gets half-size ones at first.
+
+    A few are plain scenes, which it must leave as they are.
+    """
+
+    def __call__(self, batch: Batch, progress: float) -> Batch:
+        assert batch.targets is not None
+        images, targets = batch.images.clone(), batch.targets.clone()
+        for index, image_id in enumerate(batch.ids):
+            source = generator("plain", image_id)
+            if torch.rand((), generator=source) < _PLAIN_SHARE:
+                images[index] = targets[index] = plain_scene(images[index, None], source)[0]
+            elif (
+                image_id % 2 and images.shape[2] == images.shape[3]
+            ):  # more variety from few photos
+                images[index], targets[index] = batch.images[index].mT, batch.targets[index].mT
+        side = self.side // 2 if progress < _SMALL_UNTIL else self.side
+        return Crops(side)(batch._replace(images=images, targets=targets), progress)

@@ -16,14 +16,13 @@ from ggl.priors import lora
 from ggl.training import losses
 from ggl.training.backprop import Backprop
 from ggl.training.contexts import Contexts
-from ggl.training.crops import Crops, random_crops
+from ggl.training.crops import Crops, RestorerCrops, random_crops
 from ggl.training.objective import Objective
 from ggl.training.ppo import PPO
 from ggl.training.rewards import Reward
 from ggl.training.subspace import Reinforce, ReplayedReinforce
 from ggl.training.trajectories import Trajectories
 
-_SMALL_CROPS_UNTIL = 0.6  # of a run that trains a restorer
 _CALIBRATION_IMAGES = 8
 
 
@@ -33,7 +32,7 @@ def make_crops(editor: Editor, classifier: Classifier, loader: Loader, has_resto
     first = loader(range(min(_CALIBRATION_IMAGES, len(loader.data))))
     with torch.no_grad():
         classifier.maps(random_crops(first.images, shape, first.ids), len(losses.STAGE_WEIGHTS))
-    return Crops(shape[0], _SMALL_CROPS_UNTIL * has_restorer)
+    return (RestorerCrops if has_restorer else Crops)(shape[0])
 
 
 def make_backprop(
