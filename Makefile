@@ -11,7 +11,7 @@ test: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 # Installs nothing and needs no network. Pass BIN=... for another environment.
 GPU_RESULTS ?= results/gpu-$(shell date +%Y%m%d-%H%M%S)
