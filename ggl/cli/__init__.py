@@ -3,13 +3,16 @@
 Each command has a file with `main(arguments)`, which imports torch only after checking its flags.
 """
 
-import errno
 import importlib
 import io
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from signal import SIG_IGN
 
+from ggl.cli.messages import explained, stopped
 from ggl.runtime import distributed
 from ggl.runtime.errors import UserError
 
@@ -28,30 +31,28 @@ COMMANDS = {
 }
 # torch reads this as it loads. On Linux, large activations then take far fewer page faults.
 HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"} if sys.platform == "linux" else {}
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
-_KEPT = "saved work is kept"
+# A closed terminal, and the warnings that Slurm, LSF and Grid Engine send before a kill.
+_STOPS = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 
 
-def _explain(error: Exception) -> str | None:
-    """A line for the user, or None for a fault of ours, which deserves its traceback."""
-    if isinstance(error, UserError):
-        return str(error)
-    if isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError) and any(text in str(error) for text in _OUT_OF_MEMORY)
-    ):
-        return (
-            f"out of memory; {_KEPT}. Lower --micro-batch, and add --resume if training; "
-            "if it is already 1, lower --size"
-        )
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return f"the disk is full; {_KEPT}. Free space, or move the folder and change --out"
-    if isinstance(error, OSError) and error.filename:
-        return f"{error.filename}: {error.strerror}; check the path and its permissions"
-    return None
+@contextmanager
+def _signals_as_interrupts() -> Iterator[None]:
+    """Each stops a command as Ctrl-C does, unless it is being ignored, as under nohup."""
+    numbers = [getattr(signal, name) for name in _STOPS if hasattr(signal, name)]
+    previous = {n: old for n in numbers if (old := signal.getsignal(n)) not in (None, SIG_IGN)}
 
+    def stop(number: int, frame: object) -> None:
+        for each in previous:  # a second signal must not cut the last checkpoint short
+            signal.signal(each, SIG_IGN)
+        raise KeyboardInterrupt(number)
 
-def _stop(number: int, frame: object) -> None:
-    raise KeyboardInterrupt(number)
+    try:
+        for number in previous:
+            signal.signal(number, stop)
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -66,23 +67,20 @@ def main(arguments: list[str] | None = None) -> int:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     for name, value in HUGE_PAGES.items():
         os.environ.setdefault(name, value)
-    previous = signal.signal(signal.SIGTERM, _stop)
     try:
         if command not in COMMANDS:
             raise UserError(f"no command {command}; choose from {', '.join(COMMANDS)}")
         if distributed.world_size() > 1 and not command.startswith(("train", "evaluate")):
             raise UserError(f"{command} runs as one process; start it without torchrun")
-        with distributed.joined():
+        with _signals_as_interrupts(), distributed.joined():
             importlib.import_module(f"ggl.cli.{command.replace('-', '_')}").main(rest)
     except KeyboardInterrupt as interrupt:
-        again = "add --resume" if command.startswith("train") else "run the same command"
-        print(f"ggl: stopped; {_KEPT}. To continue, {again}", file=sys.stderr)
+        with suppress(OSError):  # the terminal may be gone
+            print("ggl:", stopped(command), file=sys.stderr)
         return 128 + (interrupt.args[0] if interrupt.args else signal.SIGINT)
     except Exception as error:
-        if (line := _explain(error)) is None:
+        if (line := explained(error, command)) is None:
             raise
         print("ggl:", *line.split(), file=sys.stderr)
         return 2
-    finally:
-        signal.signal(signal.SIGTERM, previous)
     return 0

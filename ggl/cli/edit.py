@@ -1,44 +1,88 @@
 """ggl edit"""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+
+from PIL import Image
 
 from ggl.cli.flags import parse
 from ggl.cli.unlabelled import UnlabelledOptions, output_stems
 from ggl.runtime.console import say
-from ggl.runtime.files import check_outputs, locked
+from ggl.runtime.files import locked
+from ggl.runtime.outputs import Ledger, check_writable, checksum
+from ggl.runtime.runs import glasses_path
+from ggl.runtime.seeds import digest
+
+_MOST_WAITING_PIXELS = 2**24  # a larger photo is written before the next is read, to save memory
 
 
 @dataclass(frozen=True, kw_only=True)
 class Flags(UnlabelledOptions):
-    """Write each image as the glasses edit it, at its own size."""
+    """Write each image as the glasses edit it, at its own size. Run it again to resume."""
 
     out: Path
     """The folder for STEM.png."""
+    keep_tree: bool = False
+    """Keep the images' folders, so that ggl evaluate can read their classes."""
+
+    def outputs(self, files: list[Path]) -> dict[Path, Path]:
+        groups = {self.out: files}
+        if self.keep_tree:
+            tops = [os.path.abspath(path if path.is_dir() else path.parent) for path in self.images]
+            groups, root = {}, os.path.commonpath(tops)
+            for path in files:
+                groups.setdefault(self.out / os.path.relpath(path.parent, root), []).append(path)
+        return {
+            path: folder / f"{stem}.png"
+            for folder, group in groups.items()
+            for path, stem in zip(group, output_stems(group), strict=True)
+        }
 
 
 def main(arguments: list[str]) -> None:
     flags = parse(Flags, arguments, "ggl edit")
-    files, written, largest = flags.files(flags.out), 0, 0
-    stems = output_stems(files)
-    outputs = {path: flags.out / f"{stem}.png" for path, stem in zip(files, stems, strict=True)}
-    check_outputs(list(outputs.values()), files, flags.overwrite)
+    ledger = Ledger(flags.out, "edit")
+    files = flags.files(ledger)
+    outputs = flags.outputs(files)
+    job = digest(checksum(glasses_path(flags.run)), str((flags.prior, flags.policy)))
+
+    def origin(path: Path) -> str:
+        return f"{job:x} {checksum(path)}"
+
+    def is_done(path: Path) -> bool:
+        recorded = None if flags.overwrite else ledger.origin(outputs[path])
+        return recorded is not None and recorded == origin(path)
+
+    left = [path for path in files if not is_done(path)]
+    check_writable([outputs[path] for path in left], files, lambda path: flags.overwrite)
     if renamed := [path for path in files if outputs[path].stem != path.stem]:
         say(f"{len(renamed):,} images share names, so {renamed[0]} is {outputs[renamed[0]]}, etc.")
-    with locked(flags.out):
-        from ggl.data.dataset import ahead
-        from ggl.data.pictures import save_image
+    if done := len(files) - len(left):
+        say(f"{flags.out} already holds these glasses' edits of {done:,} images")
+    if not left:
+        return
+    with locked(flags.out), ThreadPoolExecutor() as threads:
+        from ggl.data.pictures import save_edit
 
-        glasses = flags.glasses()
-        edits = (zip(b, glasses(list(b.values())), strict=True) for b in flags.batches(files))
+        def save(path: Path, seen: Image.Image, edited: Image.Image) -> int:
+            with ledger.recording(outputs[path], origin(path)) as draft:
+                save_edit(draft, edited, seen, path)
+            return min(edited.size)
 
-        def save(batch: list) -> list[int]:
-            for path, image in batch:
-                save_image(outputs[path], image)
-            return [min(image.size) for _, image in batch]
-
-        for sides in ahead(save, map(list, edits)):  # PNGs are written while the next are edited
-            written, largest = written + len(sides), max(largest, *sides)
-    say(f"wrote {written:,} images to {flags.out}")
-    if not glasses.config.tile and largest > 2 * (size := glasses.config.size) > 0:
-        say(f"These glasses work at {size} px, so they leave a larger image's finer detail alone.")
+        glasses, sides, saving = flags.glasses(), list[int](), iter(list[int]())
+        for batch in flags.batches(left, done):  # PNGs are written while the next are edited
+            edits = glasses(list(batch.values()))
+            sides += saving
+            saving = threads.map(save, batch, batch.values(), edits)
+            if any(image.width * image.height > _MOST_WAITING_PIXELS for image in edits):
+                sides += saving
+            del edits
+        sides += saving
+    if glasses.gate.kind == "never":
+        say(f"wrote {len(sides):,} images to {flags.out}, unedited")
+        return
+    say(f"wrote {len(sides):,} images to {flags.out}")
+    if not glasses.config.tile and max(sides, default=0) > 2 * (size := glasses.config.size) > 0:
+        say(f"These glasses work at {size} px, so they can't mend a larger image's finer detail.")

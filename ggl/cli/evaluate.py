@@ -6,6 +6,7 @@ import tyro
 
 from ggl.cli.flags import parse
 from ggl.config import EvaluateConfig
+from ggl.evaluation.folder import checked_ledger
 from ggl.runtime import runs
 
 
@@ -29,6 +30,8 @@ def main(arguments: list[str]) -> None:
     flags.check()
     for run in flags.run:
         runs.glasses_path(run)
+    if flags.out:
+        checked_ledger(flags.out, flags)
     from ggl.evaluation.evaluate import evaluate
 
     evaluate(list(flags.run) or ([] if flags.dataset.data else _newest_sample_runs()), flags)

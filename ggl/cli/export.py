@@ -8,6 +8,7 @@ import tyro
 from ggl.cli.flags import parse
 from ggl.runtime.errors import UserError
 from ggl.runtime.files import replacing
+from ggl.runtime.outputs import check_writable
 from ggl.runtime.runs import LORA_FILES, glasses_path
 
 
@@ -23,10 +24,9 @@ class Flags:
 
 def main(arguments: list[str]) -> None:
     flags = parse(Flags, arguments, "ggl export")
-    glasses_path(flags.run)
     path = flags.out if flags.out.suffix == ".safetensors" else flags.out / LORA_FILES[0]
-    if path.exists():
-        raise UserError(f"{path} exists; remove it, or change --out")
+    refusal = "{} exists; remove it, or change --out"
+    check_writable([path], [glasses_path(flags.run)], refusal=refusal)
     from ggl.editors.configs import CascadeConfig, RestorerConfig
     from ggl.glasses.file import read_glasses
     from ggl.priors.lora_formats import exported

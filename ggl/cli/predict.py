@@ -7,7 +7,8 @@ from ggl.cli.flags import parse
 from ggl.cli.unlabelled import UnlabelledOptions
 from ggl.runtime.console import aligned, say
 from ggl.runtime.errors import UserError
-from ggl.runtime.files import check_outputs, write_csv
+from ggl.runtime.files import write_csv
+from ggl.runtime.outputs import check_writable
 
 HEADINGS = ["image", "before", "before_confidence", "after", "after_confidence", "changed"]
 
@@ -28,8 +29,7 @@ def main(arguments: list[str]) -> None:
     if flags.out:
         if flags.out.suffix.lower() != ".csv":
             raise UserError(f"--out {flags.out} isn't a spreadsheet's name; end it with .csv")
-        check_outputs([flags.out], files, flags.overwrite)
-        flags.out.parent.mkdir(parents=True, exist_ok=True)
+        check_writable([flags.out], files, lambda path: flags.overwrite)
     glasses, rows = flags.glasses(flags.classifier), []
     for batch in flags.batches(files):
         before, after = (logits.softmax(1) for logits in glasses.compare(list(batch.values())))
@@ -40,6 +40,7 @@ def main(arguments: list[str]) -> None:
                 row += [glasses.spec.name_of(guess), f"{probabilities[guess]:.3f}"]
             rows.append([*row, "no" if guesses[0] == guesses[1] else "yes"])
     if flags.out:
+        flags.out.parent.mkdir(parents=True, exist_ok=True)
         write_csv(flags.out, [HEADINGS, *rows])
     say(f"wrote {flags.out}" if flags.out else aligned([HEADINGS, *rows]))
     changed = sum(row[-1] == "yes" for row in rows)

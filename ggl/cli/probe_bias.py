@@ -6,7 +6,8 @@ from ggl.cli.flags import parse
 from ggl.config import CLIP
 from ggl.lab.options import ImageCount, SamplingConfig
 from ggl.runtime.console import aligned, say
-from ggl.runtime.files import check_outputs, locked, write_json
+from ggl.runtime.files import locked, write_json
+from ggl.runtime.outputs import check_writable
 from ggl.runtime.runs import FORMAT
 
 
@@ -28,7 +29,7 @@ def main(arguments: list[str]) -> None:
     flags = parse(Flags, arguments, "ggl probe-bias")
     flags.check()
     results, grid = flags.out / "bias.json", flags.out / "grid.png"
-    check_outputs([results, grid], [], flags.overwrite)
+    check_writable([results, grid], [flags.embeddings], lambda path: flags.overwrite)
     with locked(flags.out):
         from ggl.data.pictures import as_columns, save_sheet
         from ggl.lab.bias import BiasProbe

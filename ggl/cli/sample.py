@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Literal
 from ggl.cli.flags import parse
 from ggl.lab.options import SamplingConfig
 from ggl.runtime.errors import UserError
-from ggl.runtime.files import check_outputs, locked
+from ggl.runtime.files import locked
+from ggl.runtime.outputs import check_writable
 from ggl.runtime.records import Positive, Share, refuse_unused
 
 if TYPE_CHECKING:
@@ -105,8 +106,8 @@ def main(arguments: list[str]) -> None:
     flags = parse(Flags, arguments, "ggl sample")
     flags.check()
     paths = [flags.out / name for name in flags.names()]
-    inputs = [path for path in (flags.image, flags.mask) if path]
-    check_outputs([*paths, flags.out / GRID], inputs, flags.overwrite)
+    inputs = flags.image, flags.mask, flags.embeddings
+    check_writable([*paths, flags.out / GRID], inputs, lambda path: flags.overwrite)
     with locked(flags.out):
         from ggl.data.pictures import save_image, save_sheet
 

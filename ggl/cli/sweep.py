@@ -3,9 +3,11 @@
 from dataclasses import fields
 
 from ggl.cli.flags import given_settings, parse
+from ggl.glasses.migrate import is_earlier_result
 from ggl.runtime.console import aligned, say
 from ggl.runtime.errors import UserError
 from ggl.runtime.files import locked, write_csv
+from ggl.runtime.outputs import Ledger
 from ggl.studies.sweep import ACCURACY, TRAINERS, SweepOptions, grid, plot, score
 
 
@@ -22,11 +24,15 @@ def main(arguments: list[str]) -> None:
     given = given_settings(TRAINERS[sweep.trainer], trainers)
     if given.get("dry_run"):
         raise UserError(f"a sweep has no dry run; time one of its runs with train-{sweep.trainer}")
+    ledger = Ledger(sweep.out, "sweep", is_earlier_result)
+    ledger.check(["sweep.csv", "sweep.png"], [given.get("data"), given.get("class_names")])
     points = grid(sweep, given)
     with locked(sweep.out):
         results = [score(point, sweep, given) for point in points]
         results.sort(key=lambda result: (-result[ACCURACY], result["cross-entropy"]))
         lines = [list(results[0]), *([f"{v:.4g}" for v in result.values()] for result in results)]
-        write_csv(sweep.out / "sweep.csv", lines)
-        plot(results, sweep.out / "sweep.png")
+        with ledger.writing("sweep.csv") as path:
+            write_csv(path, lines)
+        with ledger.writing("sweep.png") as path:
+            plot(results, path)
     say(f"\n{aligned(lines)}\n\nwrote {sweep.out / 'sweep.csv'} and sweep.png")

@@ -1,11 +1,13 @@
 """What `ggl edit` and `ggl predict` share: loose files in, and glasses to look at them with."""
 
+import math
 import os
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -16,12 +18,13 @@ from ggl.data.images import open_image, stored_size
 from ggl.data.readers.folders import image_files
 from ggl.runtime.console import progress, say
 from ggl.runtime.errors import UserError
+from ggl.runtime.outputs import Ledger
 from ggl.runtime.runs import glasses_path
 
 if TYPE_CHECKING:
     from ggl.glasses.module import Glasses
 
-_BATCH_IMAGES, _BATCH_PIXELS = 64, 2**22
+_BATCH_IMAGES, _BATCH_PIXELS = 256, 2**22
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,24 +37,26 @@ class UnlabelledOptions:
     """Replace earlier output. An input is never replaced."""
     skip_unreadable: bool = False
     """Leave out broken images, and count them."""
+    policy: Literal["always"] | None = None
+    """Use the edit whatever validation chose."""
     prior: str | None = None
     """Where the run's prior is now, if it has moved."""
     device: str = "auto"
     """auto, cpu, mps, cuda or cuda:N."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
 
-    def files(self, ignored: Path | None = None) -> list[Path]:
-        """Each image once. Searching passes over the subfolder `ignored`."""
+    def files(self, ledger: Ledger | None = None) -> list[Path]:
+        """Each image once. Searching passes over what the ledger's command wrote there."""
         glasses_path(self.run)  # the other thing that may be missing
         found: dict[Path, Path] = {}
         skipped: Counter[str] = Counter()
         for given in self.images:
             if not given.exists():
                 raise UserError(f"{given} does not exist; check the path")
-            inside = ignored and given.resolve() in ignored.resolve().parents
+            earlier = ledger.files_under(given) if ledger else set()
             for path in map(Path, image_files(given, skipped)) if given.is_dir() else [given]:
-                if not (ignored and inside and path.resolve().is_relative_to(ignored.resolve())):
-                    found.setdefault(path.resolve(), path)
+                if (real := path.resolve()) not in earlier:
+                    found.setdefault(real, path)
         if not found:
             raise UserError("no image was found; give JPEG, PNG, WebP, BMP or TIFF files")
         if skipped:
@@ -63,35 +68,53 @@ class UnlabelledOptions:
                 raise UserError(f"{error}, or pass --skip-unreadable") from error
         return list(found.values())
 
-    def batches(self, files: Sequence[Path]) -> Iterator[dict[Path, Image.Image]]:
-        batch: dict[Path, Image.Image] = {}
-        unreadable = 0
-        with progress("images", len(files)) as bar:
-            for index, path in enumerate(files, 1):
-                try:
-                    batch[path] = open_image(str(path))
-                except UserError as error:
-                    if not self.skip_unreadable:
-                        raise UserError(f"{error}, or pass --skip-unreadable") from error
-                    say(f"skipping: {error}")
-                    unreadable += 1
-                pixels = sum(image.width * image.height for image in batch.values())
-                is_full = len(batch) == _BATCH_IMAGES or pixels >= _BATCH_PIXELS
-                if batch and (is_full or index == len(files)):
+    def _read(self, path: Path) -> Image.Image | None:
+        try:
+            return open_image(str(path))
+        except UserError as error:
+            if not self.skip_unreadable:
+                raise UserError(f"{error}, or pass --skip-unreadable") from error
+            say(f"skipping: {error}")
+            return None
+
+    def batches(self, files: Sequence[Path], done: int = 0) -> Iterator[dict[Path, Image.Image]]:
+        """The images, decoded on threads. `done` counts those of an earlier, stopped command."""
+        unreadable, total = 0, done + len(files)
+        with progress("images", total, initial=done) as bar, ThreadPoolExecutor() as threads:
+            for group in _groups(files):
+                images = zip(group, threads.map(self._read, group), strict=True)
+                if batch := {path: image for path, image in images if image}:
                     yield batch
-                    bar.update(index - bar.n)
-                    batch = {}
-        if unreadable == len(files):
+                unreadable += len(group) - len(batch)
+                bar.update(len(group))
+        if unreadable == total:
             raise UserError("no readable image is left; check the files")
         if unreadable:
-            say(f"skipped {unreadable:,} unreadable of {len(files):,} images")
+            say(f"skipped {unreadable:,} unreadable of {total:,} images")
 
     def glasses(self, classifier: str | None = None) -> "Glasses":
         from ggl.glasses.module import load
         from ggl.runtime import devices
 
         device, dtype, _ = devices.set_up(self.device, self.precision)
-        return load(self.run, device, dtype, self.prior, classifier)
+        glasses = load(self.run, device, dtype, self.prior, classifier, self.policy)
+        if glasses.gate.kind == "never":
+            say("These glasses' policy is never, so they edit nothing; --policy always makes them.")
+        return glasses
+
+
+def _groups(files: Sequence[Path]) -> Iterator[list[Path]]:
+    """As many files at a time as fit in a little memory, by their headers."""
+    group, pixels = list[Path](), 0
+    for path in files:
+        group.append(path)
+        with suppress(UserError):  # decoding reports it
+            pixels += math.prod(stored_size(str(path)))
+        if len(group) == _BATCH_IMAGES or pixels >= _BATCH_PIXELS:
+            yield group
+            group, pixels = [], 0
+    if group:
+        yield group
 
 
 def output_stems(files: Sequence[Path]) -> list[str]:
@@ -104,14 +127,16 @@ def output_stems(files: Sequence[Path]) -> list[str]:
     for path in files:
         namesakes.setdefault(key(path.stem), []).append(path)
     taken = {name for name, group in namesakes.items() if len(group) == 1}
-    stems = {path: path.stem for path in files}
+    stems, uses = {path: path.stem for path in files}, Counter[str]()
     for group in (group for group in namesakes.values() if len(group) > 1):
         folders = [Path(os.path.abspath(path)).parent for path in group]
-        root = os.path.commonpath(folders)
+        root, neighbours = os.path.commonpath(folders), Counter(folders)
         for path, folder in zip(group, folders, strict=True):
-            suffix = [path.suffix[1:]] if folders.count(folder) > 1 else []
-            stem = "-".join([*folder.relative_to(root).parts[-3:], path.stem, *suffix])
-            candidates = (stem if n == 1 else f"{stem}-{n}" for n in count(1))
-            stems[path] = next(name for name in candidates if key(name) not in taken)
-            taken.add(key(stems[path]))
+            suffix = [path.suffix[1:]] if neighbours[folder] > 1 else []
+            name = stem = "-".join([*folder.relative_to(root).parts[-3:], path.stem, *suffix])
+            while key(name) in taken:
+                uses[key(stem)] += 1
+                name = f"{stem}-{uses[key(stem)] + 1}"
+            stems[path] = name
+            taken.add(key(name))
     return list(stems.values())

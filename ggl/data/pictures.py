@@ -4,23 +4,57 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from einops import rearrange
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 
 from ggl.data.dataset import as_pixels
+from ggl.data.images import _opened
 from ggl.runtime.files import replacing
 
 _MOST_CELLS = 100
+_STRIP = 256  # rows at a time, so that a large photo is never held as wider numbers
 _SMALLEST_CELL, _LARGEST_CELL = 56, 256
 
 
-def save_image(path: Path, image: Tensor | Image.Image) -> None:
-    picture = Image.fromarray(as_pixels(image)) if isinstance(image, Tensor) else image
+def save_image(path: Path, image: Tensor) -> None:
     with replacing(path, synced=False) as file:
-        picture.save(file, "PNG", compress_level=1)
+        Image.fromarray(as_pixels(image)).save(file, "PNG", compress_level=1)
+
+
+def _with_alpha(edited: Image.Image, seen: Image.Image, source: Image.Image) -> Image.Image:
+    """The editor saw the source on white. Only its change is added, so edges get no halo."""
+    result = ImageOps.exif_transpose(source).convert("RGBA")
+    for top in range(0, result.height, _STRIP):
+        box = 0, top, result.width, min(top + _STRIP, result.height)
+        after, before, own = (np.array(x.crop(box), np.int16) for x in (edited, seen, result))
+        own[..., :3] += after - before
+        result.paste(Image.fromarray(own.clip(0, 255).astype(np.uint8)), box)
+    return result
+
+
+def _is_grey(image: Image.Image) -> bool:
+    colours = image.getcolors(256)  # None if there are more
+    return colours is not None and not np.ptp([rgb for _, rgb in colours], axis=1).any()
+
+
+def save_edit(path: Path, edited: Image.Image, seen: Image.Image, original: Path) -> None:
+    """The edit of the RGB image `seen`, as grey as its file, and with its alpha and profile."""
+    with _opened(str(original)) as source:
+        base = "L" if Image.getmodebase(source.mode) == "L" else "RGB"
+        profile = source.info.get("icc_profile") or b""
+        has_alpha = source.has_transparency_data and not source.mode.startswith(("I", "F"))
+        if _is_grey(seen):  # by content, since grey pictures are often stored as RGB
+            edited = edited.convert("L")
+            edited = edited.convert("RGB") if has_alpha or base == "RGB" else edited
+        if has_alpha:
+            edited = _with_alpha(edited, seen, source)
+            edited = edited.convert("LA") if base == "L" else edited
+    fits = profile[16:20] == (b"GRAY" if base == "L" else b"RGB ")  # a CMYK one would mislead
+    edited.save(path, "PNG", compress_level=1, icc_profile=profile if fits else None)
 
 
 def as_columns(*views: Tensor) -> list[Tensor]:

@@ -23,15 +23,19 @@ from ggl.priors.loading import Prior, PriorFiles
 from ggl.runtime.errors import UserError
 
 
-def checked_prior(config: DiffusionConfig, lora: dict[str, Tensor] | None = None) -> PriorFiles:
-    """The prior's files, once the config and the LoRA are known to fit it. No weights load."""
-    files = PriorFiles(config.prior)
+def _check_fit(config: DiffusionConfig, files: PriorFiles) -> None:
     files.check_prompt(config.prompt)
     if config.size % files.size_multiple:
         raise UserError(f"--size {config.size} won't fit; use a multiple of {files.size_multiple}")
     too_many = config.steps > files.schedule.length
     if too_many or (sampler_times(config, files.schedule).diff() == 0).any():
         raise UserError(f"--steps {config.steps} is more than the schedule has room for; lower it")
+
+
+def checked_prior(config: DiffusionConfig, lora: dict[str, Tensor] | None = None) -> PriorFiles:
+    """The prior's files, once the config and the LoRA are known to fit it. No weights load."""
+    files = PriorFiles(config.prior)
+    _check_fit(config, files)
     files.check_lora(lora or {})
     return files
 
@@ -66,8 +70,15 @@ def load_editor(
     if isinstance(config, RestorerConfig):
         editor = Restorer(config, dtype, seed=0)
     else:
-        prior = checked_prior(config).load(device, dtype, lora)
-        editor = diffusion_editor(config, prior, torch.Generator())
+        files = PriorFiles(config.prior)
+        try:
+            _check_fit(config, files)
+        except UserError as error:  # here the settings come from a file, and no flag changes them
+            raise UserError(
+                f"the glasses' size, steps or prompt don't fit {config.prior}; "
+                "give the --prior that they were trained with, or restore their file"
+            ) from error
+        editor = diffusion_editor(config, files.load(device, dtype, lora), torch.Generator())
     editor.load_weights(weights)
     return tiled(editor.to(device).requires_grad_(False))
 

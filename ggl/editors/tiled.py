@@ -1,14 +1,17 @@
 """Any editor, on an image of any size, in overlapping tiles and bounded memory."""
 
 import math
-from collections.abc import Callable
-from itertools import product
+from collections.abc import Callable, Iterable
+from itertools import pairwise, product
 
 import torch
+from PIL import Image
 from torch import Tensor
 
-from ggl.data.filters import padded
-from ggl.editors.editor import Context, Editor, Whole
+from ggl.data.dataset import as_pixels, content_id, image_tensor
+from ggl.data.filters import THUMBNAIL, padded, resized
+from ggl.diffusion.noise import Noise
+from ggl.editors.editor import Context, Editor, Whole, finite_image
 from ggl.runtime.compiling import Compiler
 from ggl.runtime.devices import micro_batch_for
 
@@ -47,6 +50,15 @@ def by_tiles(
     return result[..., : images.shape[2], : images.shape[3]]
 
 
+def _whole_of(strips: Iterable[Tensor]) -> Whole:
+    """As for the stacked strips: resizing is separable, so each can be narrowed alone."""
+    narrow, means = [], []
+    for strip in strips:
+        narrow.append(resized(strip, (strip.shape[2], THUMBNAIL[1])))
+        means.append(strip.mean(3, keepdim=True))
+    return Whole(resized(torch.cat(narrow, 2), THUMBNAIL), torch.cat(means, 2).mean(2, True))
+
+
 class Tiled(Editor):
     def __init__(self, editor: Editor) -> None:
         super().__init__()
@@ -70,6 +82,28 @@ class Tiled(Editor):
         shape = self.editor.tile_shape(*images.shape[2:])
         batch = micro_batch_for(images.device, self.config.cost_side(max(shape)), training=True)
         return by_tiles(edit_tiles, images, shape, batch)
+
+    @torch.no_grad()
+    def edit_in_strips(self, picture: Image.Image, device: torch.device) -> Image.Image:
+        """The edit of an RGB picture, with only one row of tiles at a time held as floats."""
+        width, height = picture.size
+        side = min(height, self.editor.tile_shape(height, width)[0])
+
+        def strip(top: int) -> Tensor:
+            rows = picture.crop((0, top, width, min(top + side, height)))
+            return image_tensor(rows)[None].to(device)
+
+        whole = _whole_of(map(strip, range(0, height, side)))
+        fades, result = _fades(height, side), Image.new("RGB", picture.size)
+        overlap = torch.zeros(3, 0, width, device=device)  # what earlier strips add to this one
+        for top, below in pairwise([*fades, height]):
+            images = strip(top)
+            context = Context(Noise(0, [content_id(as_pixels(images[0]))]), whole=whole)
+            edited = self(images, context)[0] * fades[top][:, None].to(device)
+            edited[:, : overlap.shape[1]] += overlap
+            finished, overlap = edited[:, : below - top], edited[:, below - top :]
+            result.paste(Image.fromarray(as_pixels(finite_image(finished))), (0, top))
+        return result
 
     def expose(self, images: Tensor, context: Context) -> Tensor:
         return self.editor.expose(images, context)

@@ -22,6 +22,7 @@ from ggl.editors.building import timesteps
 from ggl.editors.choice import load_size
 from ggl.editors.configs import described
 from ggl.editors.editor import Context
+from ggl.evaluation.folder import checked_ledger
 from ggl.evaluation.page import Row
 from ggl.evaluation.plan import Plan, make_plan
 from ggl.evaluation.report import report
@@ -33,6 +34,7 @@ from ggl.runtime import devices, distributed
 from ggl.runtime.console import say
 from ggl.runtime.errors import UserError
 from ggl.runtime.files import locked
+from ggl.runtime.outputs import Ledger
 from ggl.runtime.seeds import digest
 
 
@@ -68,7 +70,7 @@ def _overlap(test: Dataset, seen: set[int]) -> int:
     return sum(image_id in seen for image_id in test.ids)
 
 
-def _report(folder: Path, plan: Plan, scorer: Scorer, context: dict[str, Any]) -> list[Row]:
+def _report(ledger: Ledger, plan: Plan, scorer: Scorer, context: dict[str, Any]) -> list[Row]:
     outcomes, examples = {"original": scorer.outcome(0, Gate("never"))}, {}
     notes: dict[str, Row] = {"original": {"overlap": _overlap(plan.test, plan.probe_saw)}}
     for name, row in plan.rows.items():
@@ -83,7 +85,7 @@ def _report(folder: Path, plan: Plan, scorer: Scorer, context: dict[str, Any]) -
         notes[name] = note | {"policy": str(row.gate), "overlap": overlap}
         if name in plan.runs or not plan.runs:
             examples[name] = scorer.examples(key, outcomes[name].ranks)
-    return report(folder, plan, outcomes, notes, examples, context)
+    return report(ledger, plan, outcomes, notes, examples, context)
 
 
 def evaluate(
@@ -139,8 +141,9 @@ def evaluate(
     def unedited(batch: Batch) -> tuple[Tensor, Tensor]:
         return batch.images, classifier(batch.images)
 
+    ledger = checked_ledger(folder, config)
     with locked(folder) if distributed.is_main() else nullcontext():
-        chunks = folder / ".chunks"
+        chunks = folder / ".ggl-chunks"
         scorer = Scorer(
             test, hardware.micro_batch, config.damage, config.seed, chunks, key, compiler
         )
@@ -149,6 +152,6 @@ def evaluate(
             load = partial(_load, row, plan, classifier, scorer)
             scorer.run(Candidate(name, _key(row), load, row.gate))
         if distributed.is_main():
-            rows = _report(folder, plan, scorer, context)
+            rows = _report(ledger, plan, scorer, context)
             scorer.clear()
     return distributed.gathered(rows)[0]

@@ -1,7 +1,6 @@
 """The printed tables, and the files of an evaluation."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -13,6 +12,7 @@ from ggl.evaluation.scoring import Outcome
 from ggl.evaluation.statistics import summarise, verdict
 from ggl.runtime.console import aligned, say
 from ggl.runtime.files import write_csv, write_json
+from ggl.runtime.outputs import Ledger
 from ggl.runtime.runs import FORMAT
 
 
@@ -52,7 +52,7 @@ def _predictions(plan: Plan, outcomes: dict[str, Outcome]) -> Iterator[list[obje
 
 
 def report(
-    folder: Path,
+    ledger: Ledger,
     plan: Plan,
     outcomes: dict[str, Outcome],
     notes: dict[str, Row],
@@ -70,9 +70,12 @@ def report(
     ]
     for row in rows:
         row |= {"verdict": verdict(row)} if row["name"] in examples else {}
-    write_csv(folder / "predictions.csv", _predictions(plan, outcomes))
-    write_json(folder / "results.json", {"format": FORMAT, **context, "rows": rows})
-    write_page(folder / "report.html", plan, rows, outcomes, examples, context)
+    with ledger.writing("predictions.csv") as path:
+        write_csv(path, _predictions(plan, outcomes))
+    with ledger.writing("results.json") as path:
+        write_json(path, {"format": FORMAT, **context, "rows": rows})
+    with ledger.writing("report.html") as path:
+        write_page(path, plan, rows, outcomes, examples, context)
     if len(rows[0].get("corruptions", ())) > 1:
         say(f"\n{_by_corruption(rows)}")
     say(f"\n{_summary(rows)}\n")
@@ -81,5 +84,5 @@ def report(
             say(f"{row['name']}: {row['verdict']}")
         if overlap := row.get("overlap"):
             say(f"warning: {overlap:,} test images are also training images of {row['name']}")
-    say(f"wrote {folder / 'report.html'}, results.json and predictions.csv")
+    say(f"wrote {ledger.folder / 'report.html'}, results.json and predictions.csv")
     return rows

@@ -1,5 +1,7 @@
 """Earlier formats, turned into today's. No other file knows how they differed."""
 
+import re
+from pathlib import Path
 from typing import Any
 
 from ggl.recipes import METHODS, PAPER_RL_SAMPLER, PAPER_SFT_SAMPLER
@@ -23,6 +25,15 @@ _RENAMED = {
     "tone.out": "gains.exposure",
     "tone.focus": "gains.detail",
     "tone.": "gains.",
+}
+# Before format 4, no ledger listed a command's results. This is how each of them begins.
+_RESULTS = {
+    "predictions.csv": rb"row,image,corruption,severity,label,prediction,rank\r",
+    "results.json": rb'{\n  "format": \d,\n  "data": .*\n  "degrade": ',
+    "report.html": rb"<!doctype html>\s(<.*>\s)*<title>Do the glasses help\?",
+    "table.csv": rb",n,top-1,top-3,top-5,published\r",
+    "sweep.csv": rb"[a-z,]+,validation top-1,classifier alone,cross-entropy,n\r",
+    "sweep.png": rb"(?s).PNG.*Matplotlib",
 }
 
 
@@ -89,3 +100,12 @@ def checkpoint(groups: dict[str, Json], header: Json) -> None:
     if header["format"] < 4:
         groups |= {group: _renamed(tensors) for group, tensors in groups.items()}
         groups["weights"] = _with_amount(groups.get("weights", {}))
+
+
+def is_earlier_result(path: Path) -> bool:
+    """Whether a release that kept no ledger wrote this file."""
+    is_stray_plot = path.suffix == ".png" and not is_earlier_result(path.with_suffix(".csv"))
+    if is_stray_plot or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return bool(re.match(_RESULTS[path.name], file.read(4096)))

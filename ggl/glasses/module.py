@@ -18,6 +18,7 @@ from ggl.data.images import squashed, upright
 from ggl.diffusion.noise import Noise
 from ggl.editors.choice import load_size, unused_flags, with_flags
 from ggl.editors.editor import Context, Editor
+from ggl.editors.tiled import Tiled
 from ggl.glasses.classifier_choice import choose_classifier
 from ggl.glasses.file import GlassesFile, read_glasses
 from ggl.glasses.gate import Gate
@@ -26,6 +27,7 @@ from ggl.runtime.errors import ImageError, UserError
 from ggl.runtime.records import refuse_unused
 
 Images = Tensor | Image.Image | Sequence[Image.Image]
+_LARGE = 2**22  # pixels, above which a picture is never held whole as floats
 
 
 class _Parts(NamedTuple):
@@ -97,6 +99,18 @@ class Glasses(nn.Module):
             results |= dict(zip(group, function(batch), strict=True))
         return [results[index] for index in range(len(pictures))]
 
+    def _edit_pictures(self, pictures: list[Image.Image]) -> list[Image.Image]:
+        if self.gate.kind == "never":
+            return [picture.copy() for picture in pictures]
+        large = {
+            index: self.editor.edit_in_strips(picture, self.device)
+            for index, picture in enumerate(pictures)
+            if isinstance(self.editor, Tiled) and picture.width * picture.height > _LARGE
+        }
+        small = [picture for index, picture in enumerate(pictures) if index not in large]
+        edits = (Image.fromarray(as_pixels(x)) for x in self._by_size(small, self._edit))
+        return [large.get(index) or next(edits) for index in range(len(pictures))]
+
     @overload
     def forward(self, images: Tensor) -> Tensor: ...
     @overload
@@ -107,7 +121,7 @@ class Glasses(nn.Module):
     def forward(self, images: Images) -> Images:
         if isinstance(images, Tensor):
             return self._edit(images[None])[0] if images.ndim == 3 else self._edit(images)
-        edited = [Image.fromarray(as_pixels(x)) for x in self._by_size(images, self._edit)]
+        edited = self._edit_pictures(_pictures(images))
         return edited[0] if isinstance(images, Image.Image) else edited
 
     @cached_property

@@ -70,7 +70,7 @@ class PriorFiles:
             self._read_configs(name)
             return
         if small.scheduler is None:
-            raise UserError(f"{name} only denoises; for a prior, train with --kind class or time")
+            raise UserError(f"{name} only denoises; use ggl train-prior --kind class or time")
         self.schedule, self.takes_prompts = Schedule(small.scheduler), bool(small.classes)
         self.native_size, self.size_multiple = small.config.sample_size, SIZE_MULTIPLE
 

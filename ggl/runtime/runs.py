@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ggl.runtime.errors import UserError
-from ggl.runtime.hub import ASSETS
+from ggl.runtime.hub import ASSETS, PRIOR_FILE
+from ggl.runtime.outputs import NOT_EMPTY, check_writable
 
 FORMAT = 4
 CONFIG = "config.json"
@@ -43,7 +44,7 @@ def glasses_path(run: str | Path) -> Path:
         if (path / name).is_file():
             return path / name
     if (path / CHECKPOINT).is_file():
-        raise UserError(f"{run} has no adapter yet; finish its training with --resume")
+        raise UserError(f"{run} has no adapter yet; resume its training first")
     if str(run) in shipped:
         return shipped[str(run)]
     if pickles := [file for file in path.glob("*") if file.suffix in (".bin", ".pt")]:
@@ -69,11 +70,18 @@ def default_folder(stem: str, resume: bool) -> Path:
 
 
 def check_free(folder: Path, resume: bool) -> None:
-    if (folder / CONFIG).exists():
-        if not resume:
-            raise UserError(f"{folder} already holds a run; add --resume, or change --out")
-    elif any(folder.glob("[!.]*")):
-        raise UserError(f"{folder} holds other files; give --out a new or empty folder")
+    """A new run gets a folder to itself. Only its checkpoint lets a run replace its weights."""
+    if not (folder / CONFIG).exists():
+        check_writable([folder / CONFIG, *folder.glob("[!.]*")], refusal=NOT_EMPTY)
+    elif not resume:
+        refusal = "--out already holds a run, with {}; add --resume, or change --out"
+        check_writable([folder / CONFIG], refusal=refusal)
+    elif not (folder / CHECKPOINT).exists():
+        refusal = (
+            f"the run has no {CHECKPOINT}, and starting again would replace {{}}; "
+            "put it back, or change --out"
+        )
+        check_writable([folder / BEST, folder / PRIOR_FILE, folder / LAST], refusal=refusal)
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:

@@ -12,6 +12,7 @@ from ggl.runtime.console import say
 from ggl.runtime.errors import UserError
 from ggl.runtime.files import write_json
 from ggl.runtime.hub import CLASSIFIER_NAME, absolute_classifier, absolute_name, read_json
+from ggl.runtime.outputs import NOT_EMPTY, check_writable
 from ggl.runtime.records import Count, flattened, updated
 from ggl.runtime.runs import FORMAT, glasses_path
 from ggl.runtime.seeds import digest
@@ -23,6 +24,7 @@ Lines = list[list[str]]
 SETTINGS = "settings.json"
 _HEADS = ["", "n", "top-1", "top-3", "top-5", "published"]
 _MAY_CHANGE = ("out", "data", "loras", "device", "precision", "micro_batch", "compile")
+_READING = ("class_names", "skip_unreadable")  # as in a resumed run, these may change too
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,10 @@ class TableOptions(Config):
     """COD10K for cod10k and prompts; otherwise the corruption benchmark."""
     out: Path
     """The folder for the runs, their reports and table.csv."""
+    class_names: Path | None = None
+    """A file of id,name lines, or of one name a line."""
+    skip_unreadable: bool = False
+    """Leave out broken images, and count them."""
     loras: tuple[Path, ...] = ()
     """For cod10k, other LoRA files to score too, such as the authors'."""
     classifier: str = CLIP
@@ -59,7 +65,8 @@ class TableOptions(Config):
 
 def _checked_settings(options: TableOptions) -> dict[str, Any]:
     """Finished evaluations are reused, so they must have been made for the same table."""
-    given = {name: value for name, value in flattened(options).items() if name not in _MAY_CHANGE}
+    free = _MAY_CHANGE + _READING
+    given = {name: value for name, value in flattened(options).items() if name not in free}
     given |= {
         "classifier": absolute_classifier(options.classifier),
         "data": options.data.resolve().name,
@@ -72,8 +79,9 @@ def _checked_settings(options: TableOptions) -> dict[str, Any]:
         ]:
             was = f"{changed[0]} {saved.get(changed[0])}"
             raise UserError(f"{options.out} was started with {was}; match that, or change --out")
-    elif any(path.name != "results" for path in options.out.glob("[!.]*")):
-        raise UserError(f"{options.out} holds other files; give --out a new or empty folder")
+    else:
+        others = [path for path in options.out.glob("[!.]*") if path.name != "results"]
+        check_writable(others, refusal=NOT_EMPTY)
     return given
 
 
@@ -82,7 +90,7 @@ class _Study:
     options: TableOptions
 
     def _settings(self, *names: str) -> dict[str, Any]:
-        shared = ("data", "classifier", "seed", *vars(self.options.hardware))
+        shared = ("data", "classifier", "seed", *_READING, *vars(self.options.hardware))
         settings = flattened(self.options)
         return {name: settings[name] for name in (*shared, *names) if settings[name] is not None}
 

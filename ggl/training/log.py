@@ -7,6 +7,7 @@ from typing import Any
 
 from ggl.evaluation.curves import save_curves
 from ggl.runtime import distributed, runs
+from ggl.runtime.files import replacing
 from ggl.training.checkpoint import State
 
 
@@ -18,8 +19,9 @@ class Log:
         self.board: Any = None
         if not distributed.is_main():
             return
-        with self.path.open("ab") as file:
-            file.truncate(self.path.read_bytes()[: state.metrics_bytes].rfind(b"\n") + 1)
+        kept = self.path.read_bytes()[: state.metrics_bytes] if self.path.exists() else b""
+        with replacing(self.path, synced=False) as file:  # a backup may be a hard link to it
+            file.write(kept[: kept.rfind(b"\n") + 1])
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
