@@ -64,21 +64,23 @@ def main(arguments: list[str]) -> None:
     if not left:
         return
     with locked(flags.out), ThreadPoolExecutor() as threads:
-        from ggl.data.pictures import save_edit
+        from ggl.data.pictures import is_grey, save_edit
 
-        def save(path: Path, seen: Image.Image, edited: Image.Image) -> int:
+        def save(path: Path, edited: Image.Image, was_grey: bool) -> int:
             with ledger.recording(outputs[path], origin(path)) as draft:
-                save_edit(draft, edited, seen, path)
+                save_edit(draft, edited, path, was_grey)
             return min(edited.size)
 
         glasses, sides, saving = flags.glasses(), list[int](), iter(list[int]())
         for batch in flags.batches(left, done):  # PNGs are written while the next are edited
-            edits = glasses(list(batch.values()))
+            greys = [is_grey(image) for image in batch.values()]
+            glasses.edit_in_place(list(batch.values()))
             sides += saving
-            saving = threads.map(save, batch, batch.values(), edits)
-            if any(image.width * image.height > _MOST_WAITING_PIXELS for image in edits):
-                sides += saving
-            del edits
+            if any(image.width * image.height > _MOST_WAITING_PIXELS for image in batch.values()):
+                sides += map(save, batch, batch.values(), greys)
+                batch.clear()
+            else:
+                saving = threads.map(save, batch, batch.values(), greys)
         sides += saving
     if glasses.gate.kind == "never":
         say(f"wrote {len(sides):,} images to {flags.out}, unedited")

@@ -82,10 +82,12 @@ class UnlabelledOptions:
         unreadable, total = 0, done + len(files)
         with progress("images", total, initial=done) as bar, ThreadPoolExecutor() as threads:
             for group in _groups(files):
-                images = zip(group, threads.map(self._read, group), strict=True)
-                if batch := {path: image for path, image in images if image}:
-                    yield batch
+                read = threads.map if group[1:] else map  # a thread can't reuse our freed memory
+                images = zip(group, read(self._read, group), strict=True)
+                batch = {path: image for path, image in images if image}
                 unreadable += len(group) - len(batch)
+                if batch:
+                    yield batch
                 bar.update(len(group))
         if unreadable == total:
             raise UserError("no readable image is left; check the files")

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from ggl.data.dataset import as_pixels
-from ggl.data.images import _opened
+from ggl.data.images import _opened, to_rgb
 from ggl.runtime.files import replacing
 
 _MOST_CELLS = 100
@@ -25,35 +25,35 @@ def save_image(path: Path, image: Tensor) -> None:
         Image.fromarray(as_pixels(image)).save(file, "PNG", compress_level=1)
 
 
-def _with_alpha(edited: Image.Image, seen: Image.Image, source: Image.Image) -> Image.Image:
+def _with_alpha(edited: Image.Image, source: Image.Image) -> Image.Image:
     """The editor saw the source on white. Only its change is added, so edges get no halo."""
-    result = ImageOps.exif_transpose(source).convert("RGBA")
+    ImageOps.exif_transpose(source, in_place=True)
+    result = source if source.mode == "RGBA" else source.convert("RGBA")
     for top in range(0, result.height, _STRIP):
         box = 0, top, result.width, min(top + _STRIP, result.height)
-        after, before, own = (np.array(x.crop(box), np.int16) for x in (edited, seen, result))
-        own[..., :3] += after - before
+        own = np.array(strip := result.crop(box), np.int16)
+        own[..., :3] += np.array(edited.crop(box).convert("RGB"))
+        own[..., :3] -= np.array(to_rgb(strip))
         result.paste(Image.fromarray(own.clip(0, 255).astype(np.uint8)), box)
     return result
 
 
-def _is_grey(image: Image.Image) -> bool:
+def is_grey(image: Image.Image) -> bool:
+    """By content, since grey pictures are often stored as RGB."""
     colours = image.getcolors(256)  # None if there are more
     return colours is not None and not np.ptp([rgb for _, rgb in colours], axis=1).any()
 
 
-def save_edit(path: Path, edited: Image.Image, seen: Image.Image, original: Path) -> None:
-    """The edit of the RGB image `seen`, as grey as its file, and with its alpha and profile."""
+def save_edit(path: Path, edited: Image.Image, original: Path, was_grey: bool) -> None:
+    """With no tint if the original had none, and with its alpha and its colour profile."""
+    edited = edited.convert("L") if was_grey else edited
     with _opened(str(original)) as source:
-        base = "L" if Image.getmodebase(source.mode) == "L" else "RGB"
+        mode = "L" if Image.getmodebase(source.mode) == "L" else "RGB"
         profile = source.info.get("icc_profile") or b""
-        has_alpha = source.has_transparency_data and not source.mode.startswith(("I", "F"))
-        if _is_grey(seen):  # by content, since grey pictures are often stored as RGB
-            edited = edited.convert("L")
-            edited = edited.convert("RGB") if has_alpha or base == "RGB" else edited
-        if has_alpha:
-            edited = _with_alpha(edited, seen, source)
-            edited = edited.convert("LA") if base == "L" else edited
-    fits = profile[16:20] == (b"GRAY" if base == "L" else b"RGB ")  # a CMYK one would mislead
+        fits = profile[16:20] == (b"GRAY" if mode == "L" else b"RGB ")  # a CMYK one would mislead
+        if source.has_transparency_data and not source.mode.startswith(("I", "F")):
+            edited, mode = _with_alpha(edited, source), f"{mode}A"
+    edited = edited if edited.mode == mode else edited.convert(mode)
     edited.save(path, "PNG", compress_level=1, icc_profile=profile if fits else None)
 
 

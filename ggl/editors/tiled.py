@@ -1,7 +1,7 @@
 """Any editor, on an image of any size, in overlapping tiles and bounded memory."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import pairwise, product
 
 import torch
@@ -50,13 +50,18 @@ def by_tiles(
     return result[..., : images.shape[2], : images.shape[3]]
 
 
-def _whole_of(strips: Iterable[Tensor]) -> Whole:
-    """As for the stacked strips: resizing is separable, so each can be narrowed alone."""
-    narrow, means = [], []
-    for strip in strips:
-        narrow.append(resized(strip, (strip.shape[2], THUMBNAIL[1])))
-        means.append(strip.mean(3, keepdim=True))
-    return Whole(resized(torch.cat(narrow, 2), THUMBNAIL), torch.cat(means, 2).mean(2, True))
+def _rows(picture: Image.Image, top: int, count: int) -> Tensor:
+    return image_tensor(picture.crop((0, top, picture.width, min(top + count, picture.height))))
+
+
+def _whole_of(picture: Image.Image, step: int) -> Whole:
+    """As for its tensor. Resizing is separable, so each strip can be narrowed alone."""
+    narrow, total = torch.empty(1, 3, picture.height, THUMBNAIL[1]), torch.zeros(1, 3, 1, 1)
+    for top in range(0, picture.height, step):
+        strip = _rows(picture, top, step)[None]
+        narrow[:, :, top : top + step] = resized(strip, (strip.shape[2], THUMBNAIL[1]))
+        total += strip.sum((2, 3), keepdim=True)
+    return Whole(resized(narrow, THUMBNAIL), total / (picture.width * picture.height))
 
 
 class Tiled(Editor):
@@ -84,26 +89,21 @@ class Tiled(Editor):
         return by_tiles(edit_tiles, images, shape, batch)
 
     @torch.no_grad()
-    def edit_in_strips(self, picture: Image.Image, device: torch.device) -> Image.Image:
-        """The edit of an RGB picture, with only one row of tiles at a time held as floats."""
+    def edit_in_strips(self, picture: Image.Image, device: torch.device) -> None:
+        """Edit an RGB picture in place, with only one row of tiles at a time held as floats."""
         width, height = picture.size
         side = min(height, self.editor.tile_shape(height, width)[0])
-
-        def strip(top: int) -> Tensor:
-            rows = picture.crop((0, top, width, min(top + side, height)))
-            return image_tensor(rows)[None].to(device)
-
-        whole = _whole_of(map(strip, range(0, height, side)))
-        fades, result = _fades(height, side), Image.new("RGB", picture.size)
+        whole = Whole(*(x.to(device) for x in _whole_of(picture, side)))
+        fades = _fades(height, side)
         overlap = torch.zeros(3, 0, width, device=device)  # what earlier strips add to this one
         for top, below in pairwise([*fades, height]):
-            images = strip(top)
-            context = Context(Noise(0, [content_id(as_pixels(images[0]))]), whole=whole)
-            edited = self(images, context)[0] * fades[top][:, None].to(device)
-            edited[:, : overlap.shape[1]] += overlap
-            finished, overlap = edited[:, : below - top], edited[:, below - top :]
-            result.paste(Image.fromarray(as_pixels(finite_image(finished))), (0, top))
-        return result
+            strip = _rows(picture, top, side).to(device)
+            context = Context(Noise(0, [content_id(as_pixels(strip))]), whole=whole)
+            strip = self(strip[None], context)[0].mul_(fades[top][:, None].to(device))
+            strip[:, : overlap.shape[1]] += overlap
+            overlap = strip[:, below - top :].clone()
+            finished = as_pixels(finite_image(strip[:, : below - top]))  # never read again
+            picture.paste(Image.fromarray(finished), (0, top))
 
     def expose(self, images: Tensor, context: Context) -> Tensor:
         return self.editor.expose(images, context)

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, overload
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -99,17 +100,16 @@ class Glasses(nn.Module):
             results |= dict(zip(group, function(batch), strict=True))
         return [results[index] for index in range(len(pictures))]
 
-    def _edit_pictures(self, pictures: list[Image.Image]) -> list[Image.Image]:
-        if self.gate.kind == "never":
-            return [picture.copy() for picture in pictures]
-        large = {
-            index: self.editor.edit_in_strips(picture, self.device)
-            for index, picture in enumerate(pictures)
-            if isinstance(self.editor, Tiled) and picture.width * picture.height > _LARGE
-        }
-        small = [picture for index, picture in enumerate(pictures) if index not in large]
-        edits = (Image.fromarray(as_pixels(x)) for x in self._by_size(small, self._edit))
-        return [large.get(index) or next(edits) for index in range(len(pictures))]
+    def edit_in_place(self, pictures: Sequence[Image.Image]) -> None:
+        """For RGB pictures that are ours to change. A large one then costs no second copy."""
+        small = []
+        for picture in pictures if self.gate.kind != "never" else ():
+            if isinstance(self.editor, Tiled) and picture.width * picture.height > _LARGE:
+                self.editor.edit_in_strips(picture, self.device)
+            else:
+                small.append(picture)
+        for picture, edited in zip(small, self._by_size(small, self._edit), strict=True):
+            picture.paste(Image.fromarray(as_pixels(edited)))
 
     @overload
     def forward(self, images: Tensor) -> Tensor: ...
@@ -121,7 +121,8 @@ class Glasses(nn.Module):
     def forward(self, images: Images) -> Images:
         if isinstance(images, Tensor):
             return self._edit(images[None])[0] if images.ndim == 3 else self._edit(images)
-        edited = self._edit_pictures(_pictures(images))
+        edited = [Image.fromarray(np.asarray(picture)) for picture in _pictures(images)]  # copies
+        self.edit_in_place(edited)
         return edited[0] if isinstance(images, Image.Image) else edited
 
     @cached_property
