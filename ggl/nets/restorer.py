@@ -15,6 +15,9 @@ from ggl.data.filters import resized
 _WIDTHS = (32, 64, 96, 128)  # at 1/2 to 1/16 of the image's size
 _CONTEXT = 64
 _LARGEST_INPUT = 16  # in spreads from the mean
+# Features set the gains that multiply them, so a fine pattern would grow without limit.
+# Those of photos stay well below these.
+_LARGEST_FEATURE, _LARGEST_CONTEXT = 64, 16
 _CONDITIONED_LEVEL = 2
 _MULTIPLE = 2 ** len(_WIDTHS)
 
@@ -42,7 +45,8 @@ class _Block(nn.Module):
 
     def forward(self, h: Tensor, context: Tensor) -> Tensor:
         gain, offset = self.film(context)[..., None, None].chunk(2, 1)
-        return h + self.second(F.silu(torch.addcmul(offset, self.first(h), 1 + gain)))
+        h = h + self.second(F.silu(torch.addcmul(offset, self.first(h), 1 + gain)))
+        return F.hardtanh(h, -_LARGEST_FEATURE, _LARGEST_FEATURE)
 
 
 class RestorerNet(nn.Module):
@@ -81,6 +85,7 @@ class RestorerNet(nn.Module):
                 h = h + self.condition(_packed(resized(condition, x.shape[2:])))
             skips.append(self.down[level](h, context))
             context = context + 0.5 * F.silu(self.summarise[level](skips[-1].abs().mean((2, 3))))
+            context = context.clamp(max=_LARGEST_CONTEXT)
         h, outputs = self.middle(skips.pop(), context), []
         for level in reversed(range(len(inputs))):
             if level < len(skips):
