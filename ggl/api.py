@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torch import nn
 from torch.utils.data import Dataset
 
+from ggl.classifiers.functions import evaluating, modules_of
 from ggl.config import EvaluateConfig, RlConfig, SftConfig
 from ggl.data.listing import Listing
 from ggl.data.readers.own import own_listing
@@ -37,15 +37,8 @@ def _own_parts(data: Data, classifier: Model, settings: dict[str, Any]) -> Itera
     """Names go into the settings. A module is in evaluation mode for as long as we have it."""
     settings["data"] = data if isinstance(data, str | Path) else None
     settings["classifier"] = None if callable(classifier) else classifier
-    modules = list(classifier.modules()) if isinstance(classifier, nn.Module) else []
-    modes = [module.training for module in modules]
-    try:
-        for module in modules:
-            module.training = False
+    with evaluating(modules_of(classifier)):  # the backward pass may run it again
         yield classifier if callable(classifier) else None
-    finally:
-        for module, mode in zip(modules, modes, strict=True):
-            module.training = mode
 
 
 def _listing(split: str, data: Data, classes: Sequence[str] | None, **more: Data) -> Listing | None:

@@ -106,7 +106,14 @@ class ClassifierOptions:
     template: str | None = None
     """A zero-shot classifier's prompt; by default 'An image of {name}'."""
 
+    class_outputs: Path | None = None
+    """A file of lines such as 'dog: 151-268', which say what outputs of a head a class has."""
+    score_among: Literal["all", "data"] | None = None
+    """All the classifier's answers, or only the data's classes; by default the run's, or all."""
+
     def check(self) -> None:
+        if self.class_outputs and not self.class_outputs.is_file():
+            raise UserError(f"--class-outputs {self.class_outputs} does not exist; check the path")
         if named := CLASSIFIER_NAME.fullmatch(self.classifier or ""):
             check_model_name(named[2])
         if self.template is not None and "{name}" not in self.template.replace("{}", "{name}"):

@@ -14,7 +14,7 @@ from tqdm import trange
 
 from ggl.classifiers.classifier import load_classifier
 from ggl.classifiers.probe import fit_probe
-from ggl.config import SAMPLE, SAMPLE_CLASSIFIER
+from ggl.config import SAMPLE, SAMPLE_CLASSIFIER, ClassifierOptions
 from ggl.data.dataset import Dataset, Loader
 from ggl.data.readers.discover import discover
 from ggl.diffusion.noise import Noise
@@ -41,7 +41,7 @@ def draw() -> torch.Tensor:
 @torch.no_grad()
 def label(images: torch.Tensor, labelled: Path) -> tuple[torch.Tensor, torch.Tensor, list[str]]:
     device, listing = devices.pick_device(), discover(labelled)
-    spec, positions = choose_classifier(SAMPLE_CLASSIFIER, listing.classes, None)
+    spec, positions = choose_classifier(SAMPLE_CLASSIFIER, listing, ClassifierOptions())
     classifier = load_classifier(spec, device, devices.pick_dtype(device))
     fit_probe(
         classifier, spec, Loader(Dataset.checked(listing.splits["train"]), 32, positions, device)

@@ -11,6 +11,9 @@ from tiny import assert_close
 
 import ggl as library
 from ggl.classifiers import functions
+from ggl.classifiers.classifier import load_classifier
+from ggl.classifiers.outputs import Outputs
+from ggl.classifiers.spec import ClassifierSpec
 from ggl.data.listing import Class
 from ggl.diffusion.noise import Noise
 from ggl.editors.diffusion import DiffusionEditor
@@ -94,7 +97,8 @@ def test_a_label_only_classifier_trains_and_evaluates(ggl, refused, box, rows):
 
 def test_probabilities_and_labels_become_logits():
     def logits(answer, ids=("cat", "dog")):
-        return functions.as_logits("f", np.array(answer), 2, [Class(i, None) for i in ids])
+        spec = ClassifierSpec("own:f", [Class(i, None) for i in ids])
+        return functions.as_logits(np.array(answer), 2, Outputs(spec))
 
     assert_close(logits([[0.2, 0.8], [0.5, 0.5]]).exp(), torch.tensor([[0.2, 0.8], [0.5, 0.5]]))
     assert logits([[2.0, -1], [0, 3]]).tolist() == [[2, -1], [0, 3]]
@@ -119,7 +123,8 @@ def test_the_scikit_learn_example_reads_digits():
     images = torch.nn.functional.pad(torch.nn.functional.interpolate(images, 20), [4] * 4)
     for name in ("probabilities", "label_only"):
         classes = [Class(str(digit), None) for digit in range(10)]
-        classify = functions.classifier_function(f"{EXAMPLES}/sklearn_digits.py:{name}", classes)
+        spec = ClassifierSpec(f"{EXAMPLES}/sklearn_digits.py:{name}", classes)
+        classify = load_classifier(spec, torch.device("cpu"), torch.float32)
         assert (classify(images).argmax(1).numpy() == digits.target[:50]).mean() > 0.9
 
 

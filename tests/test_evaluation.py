@@ -9,7 +9,6 @@ import tiny
 import torch
 
 import ggl as library
-from ggl.classifiers.classifier import Classifier
 from ggl.cli import main
 from ggl.data.corruptions import STANDARD
 from ggl.data.listing import Item
@@ -182,7 +181,11 @@ def test_the_interval_matches_theory_and_copies_of_a_source_do_not_narrow_it():
 
 def test_loaded_glasses_edit_any_size_and_skip_gated_out_images(run):
     replace(read_glasses(run), gate=Gate("gate", 0.9)).save(Path("gated.safetensors"))
-    glasses = library.load("gated.safetensors", dtype=torch.float32)
+
+    def red(images):
+        return 20 * images[:, :, 0, 0] * torch.tensor([1, 0, 0])
+
+    glasses = library.load("gated.safetensors", dtype=torch.float32, classifier=red)
     images = torch.rand(3, 3, 21, 34, dtype=torch.float64)
     edited = glasses(images)
     assert (edited.shape, edited.dtype) == (images.shape, images.dtype)
@@ -196,6 +199,5 @@ def test_loaded_glasses_edit_any_size_and_skip_gated_out_images(run):
     glasses.editor.prior.unet.register_forward_hook(lambda _, inputs, out: passes.append(len(out)))
     images = torch.zeros(3, 3, 16, 16)
     images[0] = 1
-    glasses._classifier = Classifier(lambda x: 20 * x[:, :, 0, 0] * torch.tensor([1, 0, 0]), None)
     assert glasses.classify(images)[0].tolist() == [20, 0, 0]
     assert passes == [2]

@@ -120,9 +120,9 @@ def test_a_run_says_how_many_updates_it_will_make(ggl, small, capsys):
 
 
 def test_results_hold_what_is_needed_to_repeat_a_row(ggl, latent):
-    ggl("evaluate", latent.replace("--batch 4", ""), "--template a_{name} --prompt oracle --out t")
+    ggl("evaluate", latent.replace("--batch 4", ""), "--template a{name} --prompt oracle --out t")
     results = json.loads(Path("t/results.json").read_text())
     assert results["rows"][1]["timesteps"] == [301, 201, 101, 1]
-    assert results["prompts"] == ["a_BatFish", "a_Crab", "a_Owl"]
+    assert results["prompts"] == ["aBatFish", "aCrab", "aOwl"]
     assert results["oracle_prompts"][0] == "A clear photo of BatFish"
     assert "16 px" in results["resize"] and "bicubic" in results["resize"]

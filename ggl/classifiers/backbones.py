@@ -1,6 +1,7 @@
 """Image networks from transformers, timm and open_clip, behind one shape."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ggl.classifiers.preprocessing import Input, processor_input
 from ggl.classifiers.stages import Stages
 from ggl.runtime.archive import check_tensors, read_tensors
 from ggl.runtime.errors import UserError
@@ -19,9 +21,7 @@ _FILES = ["*.json", "*.txt", "*.model", "model.safetensors", "model-*.safetensor
 class Backbone(NamedTuple):
     network: nn.Module
     run: Callable[[Any, Tensor], Tensor]  # (network, normalised pixels) -> [B, width]
-    size: int
-    mean: Sequence[float]
-    std: Sequence[float]
+    input: Input
     stages: Stages | None = None  # these take any input size
 
 
@@ -59,28 +59,19 @@ def _pretrained(class_name: str, name: str, unused: str = "pooler") -> tuple[Any
     return model.eval().requires_grad_(False), folder
 
 
-def _preprocessing(folder: Path, config: Any) -> tuple[int, Sequence[float], Sequence[float]]:
-    found = read_json(folder / "preprocessor_config.json")
-    size = found.get("crop_size") or found.get("size") or config.image_size
-    size = next(filter(None, size.values())) if isinstance(size, dict) else size
-    if not found.get("do_normalize", True):
-        return size, [0.0] * 3, [1.0] * 3
-    return size, found["image_mean"], found["image_std"]
-
-
 def transformers_classifier(name: str) -> Backbone:
     model, folder = _pretrained("AutoModelForImageClassification", name)
-    return Backbone(model, lambda m, x: m(x).logits, *_preprocessing(folder, model.config))
+    return Backbone(model, lambda m, x: m(x).logits, processor_input(name, folder, model.config))
 
 
 def transformers_features(name: str, pixels: int | None) -> Backbone:
     model, folder = _pretrained("AutoModel", name)
     model = getattr(model, "vision_model", model)
-    size, mean, std = _preprocessing(folder, model.config)
+    wanted = processor_input(name, folder, model.config).at(pixels)
     kind = model.config.model_type
     # These fix their input size unless told otherwise; DINOv2 and convolutional nets don't.
     rigid = kind in ("vit", "deit", "clip_vision_model", "siglip_vision_model")
-    resized = rigid and (pixels or size) != model.config.image_size
+    resized = rigid and wanted.shape != (model.config.image_size,) * 2
     options = {"interpolate_pos_encoding": True} if resized else {}
 
     def run(network: Any, x: Tensor) -> Tensor:
@@ -89,7 +80,7 @@ def transformers_features(name: str, pixels: int | None) -> Backbone:
             return output.last_hidden_state[:, 0]
         return output.pooler_output.flatten(1)
 
-    return Backbone(model, run, pixels or size, mean, std)
+    return Backbone(model, run, wanted)
 
 
 def timm_network(name: str, pixels: int | None, keep_head: bool) -> Backbone:
@@ -109,12 +100,12 @@ def timm_network(name: str, pixels: int | None, keep_head: bool) -> Backbone:
     if not keep_head:
         model.reset_classifier(0)
     found = model.pretrained_cfg | config.get("pretrained_cfg", config)
-    size = pixels or found["input_size"][-1]
+    wanted = Input(tuple(found["input_size"][1:]), found["mean"], found["std"]).at(pixels)
     is_staged = (
         hasattr(model, "forward_intermediates") and len(getattr(model, "feature_info", ())) >= 4
     )
     stages = Stages(model) if is_staged and not found.get("fixed_input_size") else None
-    return Backbone(model, lambda m, x: m(x), size, found["mean"], found["std"], stages)
+    return Backbone(model, lambda m, x: m(x), wanted, stages)
 
 
 @torch.no_grad()
@@ -123,12 +114,12 @@ def clip(name: str, prompts: list[str]) -> tuple[Backbone, dict[str, Tensor]]:
     from transformers import AutoTokenizer
 
     model, folder = _pretrained("AutoModelForZeroShotImageClassification", name)
-    size, mean, std = _preprocessing(folder, model.config.vision_config)
+    wanted = processor_input(name, folder, model.config.vision_config)
 
     def run(network: Any, x: Tensor) -> Tensor:
         return F.normalize(network.get_image_features(pixel_values=x).pooler_output.float())
 
-    image = torch.linspace(-1, 1, 3 * size * size).view(1, 3, size, size)
+    image = torch.linspace(-1, 1, 3 * math.prod(wanted.shape)).view(1, 3, *wanted.shape)
     try:
         # SigLIP reads the last position, so it needs the full padding that it was trained with.
         tokens = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)(
@@ -151,7 +142,7 @@ def clip(name: str, prompts: list[str]) -> tuple[Backbone, dict[str, Tensor]]:
             "choose another model, or wrap this one as module:function"
         ) from error
     model.text_model = None  # frees its memory
-    return Backbone(model, run, size, mean, std), {"weight": weight, "bias": bias}
+    return Backbone(model, run, wanted), {"weight": weight, "bias": bias}
 
 
 @torch.no_grad()
@@ -165,9 +156,8 @@ def open_clip(name: str, prompts: list[str]) -> tuple[Backbone, dict[str, Tensor
     library.load_checkpoint(model, str(weights))
     texts = model.encode_text(library.get_tokenizer(f"local-dir:{folder}")(prompts), normalize=True)
     found = library.get_model_preprocess_cfg(model)
-    size = found["size"] if isinstance(found["size"], int) else found["size"][0]
-    backbone = Backbone(
-        model.visual, lambda m, x: F.normalize(m(x).float()), size, found["mean"], found["std"]
-    )
+    shape = (found["size"],) * 2 if isinstance(found["size"], int) else tuple(found["size"])
+    wanted = Input(shape, found["mean"], found["std"])
+    backbone = Backbone(model.visual, lambda m, x: F.normalize(m(x).float()), wanted)
     bias = torch.zeros(()) if model.logit_bias is None else model.logit_bias
     return backbone, {"weight": model.logit_scale.exp() * texts, "bias": bias.repeat(len(texts))}

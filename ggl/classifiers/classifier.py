@@ -1,28 +1,32 @@
 """One classifier for the loss, the reward and the evaluation, so that all three resize alike."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ggl.classifiers import backbones, functions
+from ggl.classifiers.labels import pretrained_labels
+from ggl.classifiers.outputs import Outputs
 from ggl.classifiers.spec import ClassifierSpec
-from ggl.data.listing import Class
-from ggl.data.names import imagenet_names, plain
+from ggl.classifiers.stages import found_stages
 from ggl.nets.weights import place
 from ggl.runtime.compiling import Compiler
 from ggl.runtime.errors import UserError
 
 
 class Classifier:
-    """Images in [0, 1] to logits. Of a user's own function, the features are the logits."""
+    """Images in [0, 1] to logits. Of one with its own head, the features are the logits."""
 
     size: int | None = None  # the side that it wants, if we know
     resize = "then given to the classifier as it is"  # for results.json
 
-    def __init__(self, function: Callable[[Tensor], Tensor], dtype: torch.dtype) -> None:
-        self.features, self.dtype = function, dtype
+    def __init__(
+        self, features: Callable[[Tensor], Tensor], dtype: torch.dtype, outputs: Outputs
+    ) -> None:
+        self.features, self.dtype, self.outputs = features, dtype, outputs
         self.weight = self.bias = torch.empty(0)
 
     def __call__(self, images: Tensor) -> Tensor:
@@ -33,7 +37,8 @@ class Classifier:
         self.bias = (torch.zeros(len(weight)) if bias is None else bias).to(self.weight)
 
     def head(self, features: Tensor) -> Tensor:
-        return F.linear(features, self.weight, self.bias) if len(self.weight) else features
+        logits = F.linear(features, self.weight, self.bias) if len(self.weight) else features
+        return self.outputs.among(logits)
 
     def maps(self, crops: Tensor, count: int) -> list[Tensor]:
         """Up to `count` features, early to late, by which to compare parts of images."""
@@ -48,20 +53,29 @@ class Pretrained(Classifier):
 
     size: int
 
-    def __init__(self, backbone: backbones.Backbone, device: torch.device, dtype: torch.dtype):
-        super().__init__(self._features, dtype)
+    def __init__(
+        self,
+        backbone: backbones.Backbone,
+        outputs: Outputs,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__(self._features, dtype, outputs)
         self.network = backbone.network.eval().requires_grad_(False)
         place(self.network, device, dtype)
         for module in self.network.modules() if device.type == "cpu" else ():
             if hasattr(module, "set_attn_implementation"):  # unfused is faster on so few tokens
                 module.set_attn_implementation("eager")  # type: ignore[operator]
-        self.run, self.size, self.stages = backbone.run, backbone.size, backbone.stages
-        self.resize = f"then to {self.size} px, bicubic, with no antialiasing and no crop"
-        self.mean = torch.tensor(backbone.mean, device=device).view(-1, 1, 1)
-        self.std = torch.tensor(backbone.std, device=device).view(-1, 1, 1)
+        self.run, self.stages = backbone.run, backbone.stages
+        self.shape, mean, std, self.is_bgr = backbone.input
+        self.size, sides = max(self.shape), " x ".join(map(str, dict.fromkeys(self.shape)))
+        self.resize = f"then to {sides} px, bicubic, with no antialiasing and no crop"
+        self.mean = torch.tensor(mean, device=device).view(-1, 1, 1)
+        self.std = torch.tensor(std, device=device).view(-1, 1, 1)
         self.weight = self.weight.to(device)
 
     def _normalised(self, images: Tensor) -> Tensor:
+        images = images.flip(1) if self.is_bgr else images
         return ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
 
     def maps(self, crops: Tensor, count: int) -> list[Tensor]:
@@ -71,44 +85,43 @@ class Pretrained(Classifier):
 
     def _features(self, images: Tensor) -> Tensor:
         x = self._normalised(images)
-        if x.shape[2:] != (self.size, self.size):  # the paper's resize: no crop, no antialiasing
-            x = F.interpolate(x, (self.size, self.size), mode="bicubic")
-        return self.run(self.network, x.to(self.dtype)).float()
+        if x.shape[2:] != self.shape:  # the paper's resize: no crop, no antialiasing
+            x = F.interpolate(x, self.shape, mode="bicubic")
+        features = self.run(self.network, x.to(self.dtype)).float()
+        return self.outputs(features) if self.outputs.spec.has_own_head else features
 
     def compile_backbone(self, compiler: Compiler) -> None:
         self.run = compiler(self.run)
 
 
-def _output_order(spec: ClassifierSpec) -> list[int]:
-    """A pretrained head's outputs, ours first. The others stay, as wrong answers."""
-    config = backbones.model_config(spec.model)
-    labels = config.get("id2label") or {}
-    names = config.get("label_names") or [labels[str(index)] for index in range(len(labels))]
-    count = len(names) or config.get("num_classes", 1000)
-    wordnet: list[str] = []
-    if count == 1000 and (not names or names[0].startswith("tench")):
-        wordnet, names = list(imagenet_names()), list(imagenet_names().values())
-    outputs: dict[str, list[int]] = {}
-    for index, synonyms in enumerate(names):
-        for name in {plain(name) for name in (synonyms, *synonyms.split(","))}:
-            outputs.setdefault(name, []).append(index)
+class UsersCode(Classifier):
+    """A module or function of the user's own."""
 
-    def find(label: Class) -> int:
-        if label.id in wordnet:
-            return wordnet.index(label.id)
-        if len(found := outputs.get(plain(str(label)), [])) == 1:
-            return found[0]
-        if label.name is None and label.id.isdecimal() and int(label.id) < count:
-            return int(label.id)
-        raise UserError(
-            f"{spec.name} has {'several outputs' if found else 'no output'} for class '{label}'; "
-            f"rename it with --class-names, or use probe:{spec.model}"
-        )
+    def __init__(self, network: functions.Network, outputs: Outputs, dtype: torch.dtype) -> None:
+        super().__init__(functions.as_classifier(network, outputs), dtype, outputs)
+        self.modules = functions.modules_of(network)
 
-    ours = [find(label) for label in spec.classes]
-    if len(set(ours)) < len(ours):
-        raise UserError(f"two classes name one output of {spec.name}; merge or rename them")
-    return ours + sorted(set(range(count)) - set(ours))
+    def maps(self, crops: Tensor, count: int) -> list[Tensor]:
+        try:
+            maps = found_stages(self.modules, partial(self.features, crops))
+        except Exception as error:  # most often, a head that takes one size of image
+            raise UserError(
+                f"the feature loss needs the classifier's stages on {crops.shape[2]} px crops "
+                f"({str(error).partition(chr(10))[0]}); pass --feature-weight 0"
+            ) from error
+        return [x.to(crops.device) for x in maps[:count]]
+
+
+def _check_prompts_differ(spec: ClassifierSpec, embeddings: Tensor) -> None:
+    """A tokenizer may drop case, punctuation, unknown letters or the end of a long prompt."""
+    for index, embedding in enumerate(embeddings):
+        same = (embeddings[:index] - embedding).norm(dim=1) <= 1e-5 * embedding.norm()
+        if same.any():
+            first, second = spec.classes[int(same.int().argmax())], spec.classes[index]
+            raise UserError(
+                f"classes '{first.id}' and '{second.id}' make the same prompt for {spec.name} "
+                f"('{spec.prompts[index]}'); merge them, or name them apart with --class-names"
+            )
 
 
 def load_classifier(
@@ -118,8 +131,9 @@ def load_classifier(
     network: Callable[[Tensor], Tensor] | None = None,
 ) -> Classifier:
     """`network` replaces the one that `spec` names. A probe that needs fitting has no head yet."""
+    outputs = Outputs(spec, pretrained_labels(spec.model) if spec.has_own_head else ())
     if network is not None:
-        return Classifier(functions.own_classifier(network, spec.classes), dtype)
+        return UsersCode(network, outputs, dtype)
     if spec.kind == "own":
         raise UserError(
             f"these glasses were trained against a program's own {spec.name[4:]}; pass that "
@@ -131,23 +145,21 @@ def load_classifier(
                 "these glasses name code as their classifier, and a file is never trusted to; "
                 f"if it is yours, pass --classifier {spec.name}"
             )
-        return Classifier(functions.classifier_function(spec.name, spec.classes), dtype)
-    head: dict[str, Tensor]
+        return UsersCode(functions.import_function(spec.name), outputs, dtype)
+    head: dict[str, Tensor] = {}
     if spec.kind in ("clip", "open_clip"):
         load = backbones.clip if spec.kind == "clip" else backbones.open_clip
         backbone, head = load(spec.model, spec.prompts)
-    elif spec.has_own_head:
-        order = _output_order(spec)
-        head = {"weight": torch.eye(len(order))[order]}
-        if spec.kind == "timm":
-            backbone = backbones.timm_network(spec.model, None, keep_head=True)
-        else:
-            backbone = backbones.transformers_classifier(spec.model)
+        _check_prompts_differ(spec, head["weight"])
+    elif spec.kind == "timm":
+        backbone = backbones.timm_network(spec.model, None, keep_head=True)
+    elif spec.kind == "hf":
+        backbone = backbones.transformers_classifier(spec.model)
     elif "architecture" in backbones.model_config(spec.model):
         backbone, head = backbones.timm_network(spec.model, spec.pixels, False), spec.probe
     else:
         backbone, head = backbones.transformers_features(spec.model, spec.pixels), spec.probe
-    classifier = Pretrained(backbone, device, dtype)
+    classifier = Pretrained(backbone, outputs, device, dtype)
     if head:
         classifier.set_head(**head)
     return classifier

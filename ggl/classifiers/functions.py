@@ -1,9 +1,13 @@
-"""The user's own functions, named as module:function. No gradient passes through them."""
+"""The user's own code: functions and modules, passed in Python or named as module:function."""
 
 import importlib
+import inspect
 import runpy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,48 +15,78 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ggl.classifiers.outputs import Outputs
+from ggl.classifiers.spec import ClassifierSpec
 from ggl.data.listing import Class
+from ggl.data.names import match_classes
 from ggl.runtime.errors import UserError
+
+Network = Callable[..., Any]
 
 _LEAST_PROBABILITY = 1e-8
 _LABEL_LOGIT = 5.0  # for the one class that a label-only model names
 
 
-def _failure(name: str, doing: str, error: BaseException) -> UserError:
-    return UserError(
-        f"{name} failed {doing} with {type(error).__name__}: {error}; mend it and run again, "
-        "with --resume if training had begun"
-    )
+@contextmanager
+def _blamed(name: str, doing: str = "on a batch") -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise UserError(
+            f"{name} failed {doing} with {type(error).__name__}: {error}; mend it and run again, "
+            "with --resume if training had begun"
+        ) from error
 
 
-def import_function(name: str) -> Callable[..., Any]:
+def import_function(name: str) -> Network:
     """From a module under the working directory or installed, or from a .py file."""
     module, _, function = name.rpartition(":")
-    home = str(Path(module).resolve().parent if module.endswith(".py") else Path.cwd())
+    is_file = module.endswith(".py")
+    home = str(Path(module).resolve().parent if is_file else Path.cwd())
     if home not in sys.path:
         sys.path.insert(0, home)
-    try:
-        is_file = module.endswith(".py")
+    with _blamed(name, "to load"):
         members = runpy.run_path(module) if is_file else vars(importlib.import_module(module))
-    except (Exception, SystemExit) as error:
-        raise _failure(name, "to load", error) from error
     if not callable(found := members.get(function)):
         raise UserError(f"{module} has no function {function}; check the name after the colon")
+    if isinstance(found, type):
+        raise UserError(f"{name} is a class; name an instance of it that has its weights")
     return found
 
 
-def _ask(name: str, function: Callable[..., Any], *tensors: Tensor) -> np.ndarray:
-    """Copies go in, so that the function can't spoil our tensors by working in place."""
+def modules_of(network: object) -> list[nn.Module]:
+    """A module's layers, or those of the modules that a function names or is bound to."""
+    held = [network, getattr(network, "__self__", None)]
+    if isinstance(network, partial):
+        held += [*modules_of(network.func), *network.args, *network.keywords.values()]
+    with suppress(TypeError, ValueError):  # it is no Python function
+        names = inspect.getclosurevars(network)  # type: ignore[arg-type]
+        held += [*names.nonlocals.values(), *names.globals.values()]
+    return list(nn.ModuleList(each for each in held if isinstance(each, nn.Module)).modules())[1:]
+
+
+@contextmanager
+def evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Evaluation mode, and afterwards each layer's own again."""
+    training = [module for module in modules if getattr(module, "training", False)]
     try:
-        with torch.no_grad():
-            answer = function(
-                *(t.detach().cpu().clone(memory_format=torch.contiguous_format) for t in tensors)
-            )
-        if isinstance(answer, Tensor):
-            answer = (answer.float() if answer.is_floating_point() else answer).numpy(force=True)
-        return np.asarray(answer)
-    except (Exception, SystemExit) as error:
-        raise _failure(name, "on a batch", error) from error
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """So that the user's code can't spoil our tensors by working in place."""
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _array(answer: object) -> np.ndarray:
+    if isinstance(answer, Tensor):
+        answer = (answer.float() if answer.is_floating_point() else answer).numpy(force=True)
+    return np.asarray(answer)
 
 
 def _numbers(name: str, answer: np.ndarray, shape: tuple[int, ...], wanted: str) -> Tensor:
@@ -68,69 +102,71 @@ def _numbers(name: str, answer: np.ndarray, shape: tuple[int, ...], wanted: str)
 def reward_function(name: str) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     function = import_function(name)
 
+    @torch.no_grad()
     def reward(edited: Tensor, originals: Tensor, labels: Tensor) -> Tensor:
-        answer = _ask(name, function, edited, originals, labels)
+        with _blamed(name):
+            answer = _array(function(*(_copy(x.cpu()) for x in (edited, originals, labels))))
         answer = answer[:, 0] if answer.shape == (len(edited), 1) else answer
         return _numbers(name, answer, (len(edited),), "one score an image").to(edited.device)
 
     return reward
 
 
-def _log_if_probabilities(scores: Tensor) -> Tensor:
+def _label_logits(spec: ClassifierSpec, labels: list[Any]) -> Tensor:
+    """From one label an image. A number is the class of that id, or else at that place."""
+    answers = [Class(text, None) for text in set(labels) if isinstance(text, str)]
+    places: dict[object, int] = dict(match_classes(answers, spec.classes).items())
+    if spec.is_numbered or not spec.outputs:
+        numbered = all(label.id.isdecimal() for label in spec.classes)
+        places |= {int(label.id) if numbered else i: i for i, label in enumerate(spec.classes)}
+    if unknown := [label for label in labels if label not in places]:
+        raise UserError(
+            f"{spec.name} returned the label {unknown[0]!r}, which is no class of the data; "
+            "return class names, or a score for each of its outputs"
+        )
+    chosen = torch.tensor([places[label] for label in labels])
+    return _LABEL_LOGIT * nn.functional.one_hot(chosen, len(spec.classes)).float()
+
+
+def as_logits(answer: object, count: int, outputs: Outputs) -> Tensor:
+    """From logits, probabilities, or one label an image."""
+    array = _array(answer)
+    if array.shape == (count,):
+        return _label_logits(outputs.spec, array.tolist())
+    shape = count, max(1, array.shape[-1]) if array.ndim == 2 else 1
+    scores = _numbers(outputs.spec.name, array, shape, "a row of scores, or a label, for each")
+    if isinstance(answer, Tensor) and answer.requires_grad:
+        scores = answer.float()
     if (scores >= 0).all() and ((scores.sum(1) - 1).abs() < 0.01).all():
-        return scores.clamp(min=_LEAST_PROBABILITY).log()
-    return scores
+        scores = scores.clamp(min=_LEAST_PROBABILITY).log()
+    return outputs(scores)
 
 
-def as_logits(name: str, answer: np.ndarray, count: int, classes: Sequence[Class]) -> Tensor:
-    """From logits, probabilities, or one label an image: a class's place, id or name."""
-    if answer.shape == (count,):
-        places: dict[object, int] = {label.name: i for i, label in enumerate(classes)}
-        places |= {label.id: i for i, label in enumerate(classes)}
-        numbered = all(label.id.isdecimal() for label in classes)
-        places |= {int(label.id) if numbered else i: i for i, label in enumerate(classes)}
-        if unknown := [label for label in answer.tolist() if label is None or label not in places]:
-            raise UserError(
-                f"{name} returned the label {unknown[0]!r}, which is no class of the data; "
-                f"return class names, or a score for each of the {len(classes)} classes"
-            )
-        chosen = torch.tensor([places[label] for label in answer.tolist()])
-        return _LABEL_LOGIT * torch.nn.functional.one_hot(chosen, len(classes)).float()
-    wanted = f"scores [{count}, {len(classes)}] or one label an image"
-    width = max(len(classes), answer.shape[-1] if answer.ndim == 2 else 0)
-    return _log_if_probabilities(_numbers(name, answer, (count, width), wanted))
-
-
-def classifier_function(name: str, classes: Sequence[Class]) -> Callable[[Tensor], Tensor]:
-    function = import_function(name)
+def as_classifier(network: Network, outputs: Outputs) -> Callable[[Tensor], Tensor]:
+    """A module gets images where its weights are, and a function gets them on the CPU."""
+    name, modules = outputs.spec.name, modules_of(network)
+    own = chain(network.parameters(), network.buffers()) if isinstance(network, nn.Module) else ()
+    like = next((tensor for tensor in own if tensor.is_floating_point()), torch.empty(0))
 
     def classify(images: Tensor) -> Tensor:
-        return as_logits(name, _ask(name, function, images), len(images), classes).to(images.device)
+        # A program that passes its own code gets its own tracebacks.
+        blame = _blamed(name) if outputs.spec.kind == "function" else nullcontext()
+        with blame, evaluating(modules), torch.set_grad_enabled(images.requires_grad):
+            answer = network(_copy(images.to(like)))
+            answer = getattr(answer, "logits", answer)  # as transformers' models return them
+            answer = answer if isinstance(answer, Tensor) else _array(answer)
+        return as_logits(answer, len(images), outputs).to(images.device)
 
     return classify
 
 
-def own_classifier(
-    network: Callable[..., Any], classes: Sequence[Class]
-) -> Callable[[Tensor], Tensor]:
-    """A program's module or function. Gradients pass through it, if they are needed and can."""
-    name = "the classifier"
-    weights = network.parameters() if isinstance(network, nn.Module) else ()
-    like = next(iter(weights), torch.empty(0))
-
-    def classify(images: Tensor) -> Tensor:
-        answer = network(images.to(like).clone(memory_format=torch.contiguous_format))
-        answer = getattr(answer, "logits", answer)  # as transformers' models return them
-        if images.requires_grad and not getattr(answer, "requires_grad", False):
-            raise UserError(f"no gradient passes through {name}; train against it with train_rl")
-        if not isinstance(answer, Tensor) or answer.ndim == 1:
-            answer = answer.numpy(force=True) if isinstance(answer, Tensor) else np.asarray(answer)
-            return as_logits(name, answer, len(images), classes).to(images.device)
-        if answer.ndim != 2 or len(answer) != len(images) or answer.shape[1] < len(classes):
-            raise UserError(
-                f"{name} returned {list(answer.shape)} for {len(images)} images; return scores "
-                f"[{len(images)}, {len(classes)}]"
-            )
-        return _log_if_probabilities(answer.to(images))
-
-    return classify
+def check_gradient(name: str, classifier: Callable[[Tensor], Tensor], images: Tensor) -> None:
+    classifier(images)  # a fault that has nothing to do with gradients gets its own message
+    images = images.clone().requires_grad_()
+    try:
+        torch.autograd.grad(classifier(images).sum(), images)
+    except Exception as error:  # such as torch's, at .numpy() or after .detach()
+        raise UserError(
+            f"no gradient passes through {name}; train against it with train-rl, "
+            "or train_rl in Python"
+        ) from error

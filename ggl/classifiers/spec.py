@@ -18,6 +18,10 @@ class ClassifierSpec:
     template: str = TEMPLATE
     probe: dict[str, Tensor] = field(default_factory=dict)  # a fitted head, for the probe kind
     from_file: bool = field(default=False, compare=False)  # a file may not name code to run
+    outputs: dict[str, str] = field(default_factory=dict)  # --class-outputs, by class
+    among: tuple[int, ...] = ()  # the places of the only classes that compete; or all answers do
+    is_guess: bool = False  # the classes are another classifier's, and hold only if they fit
+    names: tuple[str, ...] = ()  # of all the logits, once the classifier has shown them
 
     def _part(self, index: int) -> str:
         match = CLASSIFIER_NAME.fullmatch(self.name)
@@ -50,9 +54,13 @@ class ClassifierSpec:
     def is_users_code(self) -> bool:
         return self.kind in ("own", "function")
 
-    def name_of(self, output: int) -> str:
-        """A pretrained head may have more outputs than the data has classes."""
-        return str(self.classes[output]) if output < len(self.classes) else "(another class)"
+    @property
+    def is_numbered(self) -> bool:
+        """Whether class N is output N, as a Dataset without names promises."""
+        return bool(self.outputs) and all(name == text for name, text in self.outputs.items())
+
+    def name_of(self, logit: int) -> str:
+        return self.names[logit]
 
     def same_as(self, other: "ClassifierSpec") -> bool:
         heads = zip(self.probe.values(), other.probe.values(), strict=False)
@@ -65,7 +73,10 @@ class ClassifierSpec:
         return prompts_for(self.classes, self.template) if is_zero_shot else []
 
     def unused_flags(self) -> dict[str, str]:
-        return {} if self.prompts else {"template": f"{self.name} takes no prompt"}
+        reasons = {} if self.prompts else {"template": f"{self.name} takes no prompt"}
+        if not (self.has_own_head or self.is_users_code):
+            reasons["class_outputs"] = f"{self.name} makes one output for each class"
+        return reasons
 
     def check(self) -> None:
         """Find what mistakes can be found before any weights load."""

@@ -1,6 +1,8 @@
 """A convolutional classifier's maps, by which to compare an edit with its clean picture."""
 
 import copy
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -65,3 +67,23 @@ class Stages:
         return self.network.forward_intermediates(
             x, indices=list(range(-4, count - 4)), stop_early=True, intermediates_only=True
         )
+
+
+def found_stages(modules: Sequence[nn.Module], run: Callable[[], object]) -> list[Tensor]:
+    """Of any convolutional network: the last map at each of its last four sizes, during `run`."""
+    convolved, last = set[torch.Size](), dict[torch.Size, Tensor]()
+
+    def keep(module: nn.Module, _: object, output: object) -> None:
+        if isinstance(output, Tensor) and output.ndim == 4:
+            if isinstance(module, nn.Conv2d) and output.shape[2:].numel() > 1:
+                convolved.add(output.shape)
+            if output.shape in convolved:  # so its channels come first
+                last[output.shape[2:]] = output
+
+    with ExitStack() as hooks:
+        for module in modules:
+            hooks.enter_context(module.register_forward_hook(keep))
+        run()
+    if len(last) < 2:
+        raise ValueError("it has no convolutions at two or more sizes")
+    return [output.float() for output in last.values()][-4:]

@@ -33,11 +33,10 @@ def main(arguments: list[str]) -> None:
     glasses, rows = flags.glasses(flags.classifier), []
     for batch in flags.batches(files):
         before, after = (logits.softmax(1) for logits in glasses.compare(list(batch.values())))
-        assert glasses.spec
         for path, *pair in zip(batch, before, after, strict=True):
             guesses, row = [int(p.argmax()) for p in pair], [str(path)]
             for guess, probabilities in zip(guesses, pair, strict=True):
-                row += [glasses.spec.name_of(guess), f"{probabilities[guess]:.3f}"]
+                row += [glasses.classes[guess], f"{probabilities[guess]:.3f}"]
             rows.append([*row, "no" if guesses[0] == guesses[1] else "yes"])
     if flags.out:
         flags.out.parent.mkdir(parents=True, exist_ok=True)

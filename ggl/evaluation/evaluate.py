@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -34,6 +35,7 @@ from ggl.runtime import devices, distributed
 from ggl.runtime.console import say
 from ggl.runtime.errors import UserError
 from ggl.runtime.files import locked
+from ggl.runtime.hub import model_version
 from ggl.runtime.outputs import Ledger
 from ggl.runtime.seeds import digest
 
@@ -43,7 +45,7 @@ def _fingerprint(tensors: dict[str, Tensor]) -> int:
 
 
 def _key(row: GlassesFile) -> int:
-    settings = repr(row.config), str(row.gate)
+    settings = repr(row.config), str(row.gate), model_version(getattr(row.config, "prior", ""))
     return digest(*settings, _fingerprint(row.lora), _fingerprint(row.weights))
 
 
@@ -101,6 +103,7 @@ def evaluate(
     config, spec = plan.config, plan.spec
     classifier = load_classifier(spec, device, dtype, network)
     say(f"classifier: {spec.name}; {device}, {dtype}")
+    say(f"scoring: {classifier.outputs}")
 
     def loader(data: Dataset, positions: dict[str, int]) -> Loader:
         editors = [row.config for row in plan.rows.values()]
@@ -126,12 +129,16 @@ def evaluate(
         "classifier": spec.name,
         "template": spec.template,
         "prompts": spec.prompts,
+        "score_among": "data" if spec.among else "all",
+        "class_outputs": spec.outputs,
         "oracle_prompts": plan.oracle_prompts,
         "device": device.type if distributed.world_size() > 1 else str(device),
         "dtype": str(dtype),
     }
-    key = digest(str([context, spec.classes]), _fingerprint(spec.probe), plan.test.fingerprint())
-    if spec.is_users_code:  # its name says nothing of its weights, so its answers have to
+    version = "" if spec.is_users_code else model_version(spec.model)
+    settings = str([context, spec.classes, spec.among, version])
+    key = digest(settings, _fingerprint(spec.probe), plan.test.fingerprint())
+    if spec.is_users_code:  # its name says nothing of its weights, so its answers name the folder
         with torch.no_grad():
             key = digest(key, _fingerprint({"": classifier(test(test.spans(4)[0]).images).cpu()}))
     # The same job gets the same folder, which is how a repeated command finds its progress.
@@ -147,11 +154,14 @@ def evaluate(
         scorer = Scorer(
             test, hardware.micro_batch, config.damage, config.seed, chunks, key, compiler
         )
+        if spec.is_users_code and distributed.is_main():  # it may have been mended since
+            scorer.clear()
         scorer.run(Candidate("original", 0, lambda: unedited, Gate("never")))
         for name, row in plan.rows.items():
             load = partial(_load, row, plan, classifier, scorer)
             scorer.run(Candidate(name, _key(row), load, row.gate))
         if distributed.is_main():
+            plan.spec = replace(spec, names=tuple(classifier.outputs.names))
             rows = _report(ledger, plan, scorer, context)
             scorer.clear()
     return distributed.gathered(rows)[0]

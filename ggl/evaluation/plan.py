@@ -129,8 +129,8 @@ def make_plan(
 
     specs = [file.classifier for file in glasses if file.classifier]
     choice = _classifier_choice(config.model, specs) if network is None else own_name(network)
-    earlier = next((spec for spec in specs if spec.is_users_code), None)
-    spec, positions = choose_classifier(choice, listing.classes, config.model.template, earlier)
+    earlier = next((spec for spec in specs if spec.is_users_code or spec.has_own_head), None)
+    spec, positions = choose_classifier(choice, listing, config.model, earlier)
     # A borrowed probe has met its own run's images, whether or not that run is being scored.
     borrowed = isinstance(choice, str) and not CLASSIFIER_NAME.fullmatch(choice) and spec.probe
     lenders = [read_glasses(str(choice))] if borrowed else []
@@ -139,7 +139,7 @@ def make_plan(
         source = _probe_data(config, listing, first)
         check_trainable(source)
         spec = replace(spec, classes=source.classes)
-        spec, positions = choose_classifier(spec, listing.classes, None)
+        spec, positions = choose_classifier(spec, listing, config.model)
         probe_items = for_training(source, RunOptions.validation_size).train
     if given.dataset.class_names:  # they replace the names that the run stored
         renamed = {positions[label.id]: label for label in listing.classes}

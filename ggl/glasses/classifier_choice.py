@@ -1,54 +1,145 @@
 """From --classifier, which may name other glasses, to a classifier for the data's classes."""
 
+import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from ggl.classifiers.spec import ClassifierSpec
-from ggl.config import FUNCTION_NAME
-from ggl.data.listing import Class
-from ggl.data.names import match_classes
+from ggl.config import FUNCTION_NAME, ClassifierOptions
+from ggl.data.listing import Class, Listing
+from ggl.data.names import WORDNET_ID, match_classes
+from ggl.data.readers.own import OwnListing
+from ggl.data.readers.tables import read_text, tidy
 from ggl.glasses.file import read_glasses
 from ggl.runtime import runs
 from ggl.runtime.errors import UserError
 from ggl.runtime.hub import CLASSIFIER_NAME, absolute_classifier, same_model
 
 
+def _stated_outputs(path: Path) -> dict[str, str]:
+    outputs: dict[str, str] = {}
+    for number, line in enumerate(read_text(path).splitlines(), 1):
+        if line.strip() and not line.startswith("#"):
+            match = re.fullmatch(r"(.+):\s*(\S.*)", line.strip())
+            if not match or tidy(match[1]) in outputs:
+                raise UserError(
+                    f"line {number} of {path} must give a new class its outputs, as in dog: 151-268"
+                )
+            outputs[tidy(match[1])] = match[2]
+    if not outputs:
+        raise UserError(f"{path} is empty; write lines such as dog: 151-268")
+    return outputs
+
+
+def _is_same_task(earlier: ClassifierSpec, name: str, classes: list[Class]) -> bool:
+    """Whether the classifier called `name` takes its classes from an earlier run's."""
+    shared = len(match_classes(classes, earlier.classes))
+    if not earlier.is_users_code:
+        is_fixed = bool(earlier.probe) or earlier.has_own_head
+        return same_model(earlier.name, name) and (is_fixed or shared == len(classes))
+    if CLASSIFIER_NAME.fullmatch(name):
+        return False
+    return shared == len(classes) if earlier.is_numbered else shared > 0 or name == earlier.name
+
+
+def _named(choice: str, classes: list[Class], earlier: ClassifierSpec | None) -> ClassifierSpec:
+    is_model = CLASSIFIER_NAME.fullmatch(choice)
+    if not is_model and (Path(choice).exists() or choice in runs.shipped_glasses()):
+        with suppress(UserError):
+            if spec := read_glasses(choice).classifier:
+                return spec
+    elif is_model or FUNCTION_NAME.fullmatch(choice) or choice.startswith("own:"):
+        name = absolute_classifier(choice)
+        if earlier and _is_same_task(earlier, name, classes):
+            return replace(earlier, name=name, from_file=False)
+        return ClassifierSpec(name, classes)
+    raise UserError(
+        f"--classifier {choice} is not a run, and names no kind; "
+        "put clip:, open_clip:, timm:, hf: or probe: before the model, or give module:function"
+    )
+
+
+def _joined(known: list[Class], classes: list[Class]) -> list[Class]:
+    """The user's own code keeps the order of a run's classes, which this data may not show."""
+    places = match_classes(classes, known)
+    both = known + [label for label in classes if label.id not in places]
+    return sorted(both) if both != known and all(WORDNET_ID.fullmatch(c.id) for c in both) else both
+
+
+def _renamed(classes: list[Class], known: list[Class]) -> list[Class]:
+    """A folder that has no name here keeps the one that the run gave it."""
+    names = dict(known)
+    return [
+        Class(label, names.get(label) or name) if name in (None, label) else Class(label, name)
+        for label, name in classes
+    ]
+
+
+def _check_one_order(data: Listing) -> None:
+    named = [label for label, name in data.names.items() if name and not label.isdecimal()]
+    if data.kind == ".npz arrays" and named != sorted(named):
+        raise UserError(
+            "the .npz doesn't number its classes in sorted order, and a classifier's outputs "
+            "might follow either; say which each class has with --class-outputs FILE"
+        )
+
+
+def _check_places(classes: list[Class], positions: dict[str, int], among: tuple[int, ...]) -> None:
+    owners: dict[int, Class] = {}
+    for label in classes:
+        if label.id not in positions or (among and positions[label.id] not in among):
+            remedy = "--score-among" if among else "--classifier"
+            raise UserError(
+                f"the run doesn't know class '{label}'; remove or rename it, "
+                f"or pass {remedy} to start from the data's own classes"
+            )
+        if (other := owners.setdefault(positions[label.id], label)) != label:
+            raise UserError(f"'{other.id}' and '{label.id}' are one class to the run; merge them")
+
+
 def choose_classifier(
     choice: str | ClassifierSpec,
-    classes: list[Class],
-    template: str | None,
+    data: Listing | list[Class],
+    options: ClassifierOptions,
     earlier: ClassifierSpec | None = None,
 ) -> tuple[ClassifierSpec, dict[str, int]]:
-    """A new classifier over `classes`, or a run's own; and where each class is among its logits.
+    """A new classifier over the data's classes, or a run's own; and each class's logit.
 
-    `earlier` is the classifier of a run at hand. It lends a probe its head, and the user's own
-    code the order of its classes, which this data may not show.
+    `earlier` is the classifier of a run at hand. If `choice` names it again, it lends its head,
+    its classes and how they were tied to its outputs.
     """
-    spec = choice if isinstance(choice, ClassifierSpec) else None
-    if isinstance(choice, str) and CLASSIFIER_NAME.fullmatch(choice):
-        spec = ClassifierSpec(absolute_classifier(choice), classes)
-        if earlier and earlier.probe and same_model(earlier.name, spec.name):
-            spec = replace(earlier, name=spec.name)
-    elif isinstance(choice, str) and (Path(choice).exists() or choice in runs.shipped_glasses()):
-        with suppress(UserError):
-            spec = read_glasses(choice).classifier
-    elif isinstance(choice, str) and (FUNCTION_NAME.fullmatch(choice) or choice.startswith("own:")):
-        keeps_order = earlier and earlier.is_users_code
-        spec = ClassifierSpec(choice, earlier.classes if earlier and keeps_order else classes)
-    if spec is None:
-        raise UserError(
-            f"--classifier {choice} is not a run, and names no kind; "
-            "put clip:, open_clip:, timm:, hf: or probe: before the model, or give module:function"
-        )
-    if spec.has_own_head:  # it knows its classes, whichever of them the run met
-        spec = replace(spec, classes=classes)
+    classes = data.classes if isinstance(data, Listing) else data
+    is_bare = isinstance(data, OwnListing) and data.is_bare
+    if is_bare and earlier and earlier.is_users_code:  # they count the run's classes
+        classes = [Class(str(n), None) for n in range(max(len(classes), len(earlier.classes)))]
+        earlier = replace(earlier, classes=classes)
+    spec = choice if isinstance(choice, ClassifierSpec) else _named(choice, classes, earlier)
+    if options.class_outputs:
+        spec = replace(spec, outputs=_stated_outputs(options.class_outputs))
+    spec = replace(spec, among=() if options.score_among else spec.among)
+    if spec.has_own_head and not spec.among and not (is_bare and spec.outputs):
+        # It knows its classes, whichever of them the run met.
+        spec = replace(spec, classes=classes if is_bare else _renamed(classes, spec.classes))
+        classes = spec.classes
+    elif spec.is_users_code and is_bare and (spec.is_numbered or not spec.outputs):
+        spec = replace(spec, classes=classes, outputs={label.id: label.id for label in classes})
+    elif spec.is_users_code:
+        if spec.classes is classes and not spec.outputs and isinstance(data, Listing):
+            _check_one_order(data)
+        spec = replace(spec, classes=_joined(spec.classes, classes))
+
     positions = match_classes(classes, spec.classes)
-    if unknown := [label for label in classes if label.id not in positions]:
-        raise UserError(
-            f"the run doesn't know class '{unknown[0]}' ({len(unknown)} unknown in all); remove or "
-            "rename it, or pass --classifier to start from the data's own classes"
-        )
-    spec = replace(spec, template=template or spec.template)
+    if isinstance(data, OwnListing) and is_bare:  # label N is logit N, and may have no image
+        positions = {str(place): place for place in range(len(spec.classes))}
+        present = {item.label for items in data.splits.values() for item in items}
+        classes = [label for label in classes if label.id in present]
+    if options.score_among == "data":
+        places = {positions[label.id] for label in classes if label.id in positions}
+        spec = replace(spec, among=tuple(sorted(places)))
+        if len(classes) < 2:
+            raise UserError("the data has only one class to score among; drop --score-among")
+    _check_places(classes, positions, spec.among)
+    spec = replace(spec, template=options.template or spec.template)
     spec.check()
     return spec, positions

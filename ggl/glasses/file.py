@@ -42,6 +42,8 @@ class _StoredClassifier:
     name: str
     template: str
     classes: tuple[tuple[str | None, ...], ...]  # pairs of id and name
+    outputs: tuple[tuple[str, ...], ...]  # pairs of a class and its outputs
+    among: tuple[Natural, ...]
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,8 @@ class GlassesFile:
         header = {
             "edit": described(self.config),
             "policy": asdict(self.gate),
-            "classifier": {"name": spec.name, "template": spec.template, "classes": spec.classes},
+            "classifier": {"name": spec.name, "template": spec.template, "classes": spec.classes}
+            | {"outputs": list(spec.outputs.items()), "among": spec.among},
             "training": asdict(self.training),
         }
         groups = {"lora": self.lora, "editor": self.weights, "probe": spec.probe, "seen": self.seen}
@@ -100,7 +103,8 @@ def read_glasses(run: str | Path) -> GlassesFile:
     migrate.glasses_file(groups, stored)
     header = record(_Header, stored, path)
     kind, spec = CONFIGS.get(str(header.edit.pop("editor", None))), header.classifier
-    if kind is None or any(len(pair) != 2 or pair[0] is None for pair in spec.classes):
+    is_odd = any(len(pair) != 2 or pair[0] is None for pair in spec.classes + spec.outputs)
+    if kind is None or is_odd or any(place >= len(spec.classes) for place in spec.among):
         raise UserError(f"{path} has an unknown editor or class; restore it as ggl wrote it")
     classes = [Class(str(label), name) for label, name in spec.classes]
     config = record(kind, header.edit, f"{path}: edit")
@@ -108,12 +112,21 @@ def read_glasses(run: str | Path) -> GlassesFile:
     if probe := groups.get("probe"):
         head = torch.empty(len(classes), probe.get("weight", torch.empty(1)).shape[-1])
         check_tensors({"weight": head, "bias": head[:, 0]}, probe, f"the probe in {path}")
+    classifier = ClassifierSpec(
+        spec.name,
+        classes,
+        spec.template,
+        groups.get("probe", {}),
+        from_file=True,
+        outputs={name: text for name, text in spec.outputs},
+        among=spec.among,
+    )
     return GlassesFile(
         config,
         groups.get("lora", {}),
         groups.get("editor", {}),
         header.policy,
-        ClassifierSpec(spec.name, classes, spec.template, groups.get("probe", {}), from_file=True),
+        classifier,
         groups.get("seen", {}),
         header.training,
     )

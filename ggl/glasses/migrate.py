@@ -1,10 +1,12 @@
 """Earlier formats, turned into today's. No other file knows how they differed."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ggl.recipes import METHODS, PAPER_RL_SAMPLER, PAPER_SFT_SAMPLER
+from ggl.runtime.hub import CLASSIFIER_NAME
 
 Json = dict[str, Any]
 
@@ -14,7 +16,8 @@ _ADDED_OPTIONS: dict[int, Json] = {
     | {"dry_run": False, "tensorboard": False, "queries": None, "group": 1, "tone": False}
     | {"pixel_weight": 0.0, "kl_weight": 0.0, "tone_rate": 3.0},
     3: {"lens": False},
-    4: {"editor": None, "method": None, "warmup": 20, "lr_decay": True},
+    4: {"editor": None, "method": None, "warmup": 20, "lr_decay": True}
+    | {"class_outputs": None, "score_among": None},
 }
 # Before format 4, all of an editor's own networks were parts of one module, the tone.
 _RENAMED = {
@@ -71,6 +74,15 @@ def run_options(options: Json, version: int, trainer: str, known: Json) -> Json:
     return options
 
 
+def _dataset_classes(classifier: Json) -> None:
+    """Before format 4 a Dataset's class ids were its labels, even where it had names."""
+    names = [name for _, name in classifier["classes"]]
+    if all(names) and len(set(names)) == len(names):
+        classifier["classes"] = [[name, name] for name in names]
+    elif not any(names) and not CLASSIFIER_NAME.fullmatch(classifier["name"]):
+        classifier["outputs"] = [[label, label] for label, _ in classifier["classes"]]
+
+
 def glasses_file(groups: dict[str, Json], header: Json) -> None:
     """In place. What is malformed is left for the reader's checks to name."""
     edit, training = header.get("edit"), header.get("training")
@@ -79,6 +91,11 @@ def glasses_file(groups: dict[str, Json], header: Json) -> None:
     if header["format"] == 1:
         edit["tile"] = 0
         training |= {"own_dataset": False, "difficulty": None}
+    if isinstance(classifier := header.get("classifier"), dict):
+        classifier |= {"outputs": [], "among": []}
+        if training.get("own_dataset"):
+            with suppress(KeyError, TypeError, ValueError):
+                _dataset_classes(classifier)
     weights = _with_amount(_renamed(groups.pop("tone", {}), "tone."))
     if not edit.get("tile"):  # without tiles, the fine-detail network never ran
         weights = {name: x for name, x in weights.items() if not name.startswith("fine_detail.")}

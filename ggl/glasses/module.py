@@ -12,7 +12,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from ggl.classifiers.classifier import Classifier, load_classifier
-from ggl.config import EditorOptions
+from ggl.classifiers.spec import ClassifierSpec, own_name
+from ggl.config import ClassifierOptions, EditorOptions
 from ggl.data.dataset import as_pixels, content_id, image_tensor
 from ggl.data.filters import resized
 from ggl.data.images import squashed, upright
@@ -133,7 +134,9 @@ class Glasses(nn.Module):
 
     @property
     def classes(self) -> list[str]:
-        """The names of the first logits that `classify` returns."""
+        """The names of the logits that `classify` returns: the run's classes, then any others."""
+        if "_classifier" in vars(self) or (self.spec and self.spec.has_own_head):
+            return self._classifier.outputs.names
         return [str(label) for label in self.spec.classes] if self.spec else []
 
     def _logits(self, images: Tensor, original_too: bool) -> Tensor:
@@ -178,6 +181,18 @@ def _pictures(images: Images) -> list[Image.Image]:
     return [upright(image) for image in found]
 
 
+def _other_classifier(
+    given: str | Callable[..., Any], own: ClassifierSpec | None
+) -> ClassifierSpec:
+    name, classes = given if isinstance(given, str) else own_name(given), own.classes if own else []
+    spec = choose_classifier(name, classes, ClassifierOptions(), own)[0]
+    if spec.needs_fitting:
+        raise UserError(f"{name} has no head yet; name a run that holds it, or drop it")
+    if spec.is_users_code and not spec.from_file and not (own and own.is_users_code):
+        return replace(spec, is_guess=True)
+    return spec
+
+
 def load(
     run: str | Path,
     device: str | torch.device = "auto",
@@ -198,11 +213,7 @@ def load(
     refuse_unused(options, EditorOptions(), unused_flags([file.config], options))
     file = replace(file, config=with_flags(file.config, options))
     file = replace(file, gate=Gate(policy)) if policy else file
-    if isinstance(classifier, str):
-        own = file.classifier
-        spec = choose_classifier(classifier, own.classes if own else [], None, own)[0]
-        if spec.needs_fitting:
-            raise UserError(f"{classifier} has no head yet; name a run that holds it, or drop it")
-        file = replace(file, classifier=spec)
+    if classifier is not None:
+        file = replace(file, classifier=_other_classifier(classifier, file.classifier))
     network = classifier if callable(classifier) else None
     return Glasses(file, chosen, dtype or devices.pick_dtype(chosen), network)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ggl.classifiers.classifier import load_classifier
-from ggl.config import FUNCTION_NAME
+from ggl.config import FUNCTION_NAME, ClassifierOptions
 from ggl.data.listing import Class
 from ggl.glasses.classifier_choice import choose_classifier
 from ggl.glasses.file import read_glasses
@@ -41,7 +41,9 @@ class BiasProbe:
             classes = own.classes
         if len(classes) < 2:
             raise UserError("there is nothing to tell apart; name two or more --attributes")
-        spec, positions = choose_classifier(classifier, classes, template)
+        spec, positions = choose_classifier(
+            classifier, classes, ClassifierOptions(template=template)
+        )
         if spec.needs_fitting:
             raise UserError("a new probe has no head; use clip:ID, or a run as the --classifier")
         self.names, self.columns = [str(c) for c in classes], [positions[c.id] for c in classes]

@@ -12,6 +12,7 @@ ASSETS = Path(__file__).parents[1] / "assets"
 PRIOR_FILE = "prior.safetensors"  # in a run of train-prior
 PICKLE_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth", ".pkl")
 PICKLE_REMEDY = "pickles can run code and are never opened; get or convert a .safetensors copy"
+_LOG_IN = "log in with hf auth login, or set HF_TOKEN"
 
 
 def check_model_name(name: str) -> None:
@@ -67,19 +68,34 @@ def same_model(first: object, second: object) -> bool:
     return old == new or (is_local(new) and not is_local(old) and identity(old) == identity(new))
 
 
+def model_version(name: str) -> str:
+    """Changes when the weights or settings of a local model do."""
+    path = Path(name)
+    files = [path] if path.is_file() else []
+    if name and path.is_dir() and not _is_shipped(name):
+        files = sorted([*path.rglob("*.safetensors"), *path.rglob("*config.json")])
+    return str([file.stat().st_mtime_ns for file in files if file.exists()])
+
+
 def model_folder(name: str, patterns: list[str]) -> Path:
     """The folder `name`, or the hub's copy of its files that match `patterns`."""
     check_model_name(name)
     if Path(name).is_dir():
         return Path(name)
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
     try:
         return Path(snapshot_download(name, allow_patterns=patterns))
-    except Exception as error:  # the hub client raises from several unrelated hierarchies
+    except GatedRepoError as error:
         raise UserError(
-            f"can't download {name} ({type(error).__name__}); check the name, or copy the model "
-            f"into a local folder named {Path(name).name} and pass its path in place of the name"
+            f"{name} is gated; accept its terms at https://huggingface.co/{name}, then {_LOG_IN}"
+        ) from error
+    except Exception as error:  # the hub client raises from several unrelated hierarchies
+        private = f" (if it is private, {_LOG_IN})" * isinstance(error, RepositoryNotFoundError)
+        raise UserError(
+            f"can't download {name} ({type(error).__name__}); check the name{private}, or copy the "
+            f"model into a local folder named {Path(name).name} and pass its path in its place"
         ) from error
 
 

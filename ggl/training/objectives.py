@@ -26,11 +26,14 @@ from ggl.training.trajectories import Trajectories
 _CALIBRATION_IMAGES = 8
 
 
-def make_crops(editor: Editor, classifier: Classifier, loader: Loader, has_restorer: bool) -> Crops:
+def make_crops(
+    editor: Editor, classifier: Classifier | None, loader: Loader, has_restorer: bool
+) -> Crops:
+    """`classifier` is the one whose stages the loss compares, if it does."""
     shape = editor.unwrapped.tile_shape(loader.size, loader.size)
     # SoftReLU takes its scale from its first input, which must not depend on rank or resuming.
     first = loader(range(min(_CALIBRATION_IMAGES, len(loader.data))))
-    with torch.no_grad():
+    if classifier:
         classifier.maps(random_crops(first.images, shape, first.ids), len(losses.STAGE_WEIGHTS))
     return (RestorerCrops if has_restorer else Crops)(shape[0])
 

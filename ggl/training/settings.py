@@ -37,7 +37,7 @@ def recipe_defaults(kind: type[T], recipe: str | None = None) -> T:
 def _with_absolute_paths(config: T) -> T:
     """Paths that mean the same from any working directory."""
     settings = flattened(config)
-    makers = {"data": Path.resolve, "class_names": Path.resolve}
+    makers = dict.fromkeys(("data", "class_names", "class_outputs"), Path.resolve)
     namers = {"prior": absolute_name, "init": absolute_name, "classifier": absolute_classifier}
     changes: Settings = {
         name: make(settings[name]) for name, make in (makers | namers).items() if settings.get(name)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ggl.classifiers.classifier import load_classifier
+from ggl.classifiers.functions import check_gradient
 from ggl.classifiers.probe import fit_probe
 from ggl.classifiers.spec import ClassifierSpec, own_name
 from ggl.config import CLIP, ORACLE_TEMPLATE, SAMPLE, SAMPLE_CLASSIFIER, RlConfig, SftConfig
@@ -89,10 +90,13 @@ def assemble(
     classifier = load_classifier(spec, device, dtype, network)
     editor = trainable_editor(edit, init, config.weights, signal, run.seed, device, dtype)
     say(f"editor: {edit}; classifier: {spec.name}; {device}, {dtype}")
+    say(f"scoring: {classifier.outputs}")
     size = load_size(edit, sets.train.side, classifier.size)
     loader, held_out = (Loader(data, size, positions, device) for data in sets[:2])
     if spec.needs_fitting:
         spec = fit_probe(classifier, spec, loader)
+    if spec.is_users_code and isinstance(config, SftConfig):
+        check_gradient(spec.name, classifier, loader([0]).images)
     # A pixel costs a classifier far less than it costs a prior.
     heaviest = max(edit.cost_side(size), (classifier.size or 0) // 4)
     heaviest = edit.cost_side(min(size, edit.tile)) if on_crops else heaviest
@@ -113,7 +117,8 @@ def assemble(
     rates = {"restorer": _RESTORER_RATE}
     objective: Objective
     if isinstance(config, SftConfig):
-        crops = make_crops(editor, classifier, loader, has_restorer) if on_crops else None
+        compared = classifier if config.loss.feature_weight else None
+        crops = make_crops(editor, compared, loader, has_restorer) if on_crops else None
         objective = make_backprop(config, editor, classifier, contexts, micro_batch, crops)
     else:
         rl = config.rl
@@ -187,9 +192,7 @@ def _classifier_spec(
     earlier = init.classifier if init else None
     choice = config.model.classifier or earlier or (SAMPLE_CLASSIFIER if on_sample else CLIP)
     choice = choice if network is None else own_name(network)
-    spec, positions = choose_classifier(choice, listing.classes, config.model.template, earlier)
-    if spec.kind == "function" and isinstance(config, SftConfig):
-        raise UserError(f"no gradient passes through {spec.name}; train against it with train-rl")
+    spec, positions = choose_classifier(choice, listing, config.model, earlier)
     if spec.needs_fitting:
         check_trainable(listing)
     return spec, positions

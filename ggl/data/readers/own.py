@@ -1,7 +1,9 @@
 """A caller's torch Dataset of (image, label), as a data set like any other."""
 
 import operator
+import unicodedata
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from threading import Lock
 from typing import Any
 
@@ -13,7 +15,7 @@ from torch.utils.data import IterableDataset, Subset
 
 from ggl.data.dataset import as_pixels, content_id
 from ggl.data.images import upright
-from ggl.data.listing import Item, Listing
+from ggl.data.listing import Class, Item, Listing
 from ggl.data.names import default_name
 from ggl.runtime.console import progress
 from ggl.runtime.errors import UserError
@@ -77,21 +79,55 @@ class _Rows:
         return found
 
 
-def _class_names(dataset: object) -> Sequence[str] | None:
+def _class_names(dataset: object) -> list[str]:
     """torchvision's convention, which random_split hides."""
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
-    return getattr(dataset, "classes", None)
+    names = getattr(dataset, "wnids", getattr(dataset, "classes", None))
+    return [] if names is None else [unicodedata.normalize("NFC", str(name)) for name in names]
 
 
-def own_listing(splits: Mapping[str, Any], classes: Sequence[str] | None = None) -> Listing:
-    """Classes are numbered as the labels are, so that class N is a classifier's logit N."""
+@dataclass
+class OwnListing(Listing):
+    is_bare: bool = False  # nothing names the classes, so label N means logit N
+
+    @property
+    def classes(self) -> list[Class]:
+        """In the order of their labels, which is that of a classifier's outputs."""
+        return [Class(*pair) for pair in self.names.items()]
+
+
+def _numbering(own: list[str], first: list[str], given: list[str], split: str) -> Sequence[int]:
+    """The class of each label. A Dataset that lacks a class numbers the later ones lower."""
+    names = given or first
+    if not own or own == names:
+        return range(len(names))
+    for known in (given, first):  # `given` holds its names, or else renames the first Dataset's
+        if len(set(known)) == len(names) and set(own) <= set(known):
+            return [known.index(name) for name in own]
+    if len(own) == len(names) and not first:
+        return range(len(names))
+    raise UserError(
+        f"the {split} Dataset's class '{min(set(own) - set(names), default=own[0])}' is not one of "
+        f"the {len(names)} that are named; give the Datasets and classes= the same names"
+    )
+
+
+def own_listing(splits: Mapping[str, Any], classes: Sequence[str] | None = None) -> OwnListing:
+    """A Dataset's classes get the ids and names that their folders would."""
     items = {name: _Rows(dataset, name).items() for name, dataset in splits.items()}
-    count = 1 + max(int(item.label) for split in items.values() for item in split)
-    classes = _class_names(next(iter(splits.values()))) if classes is None else classes
-    if classes is None:
-        return Listing("torch Dataset", items, dict.fromkeys(map(str, range(count))))
-    if count > len(classes):
-        raise UserError(f"a label is {count - 1}, but {len(classes)} classes are named; fix one")
-    names = {str(i): default_name(str(name)) or str(name) for i, name in enumerate(classes)}
-    return Listing("torch Dataset", items, dict(names))
+    given = [] if classes is None else [str(name) for name in classes]
+    first = _class_names(next(iter(splits.values())))
+    if not (names := given or first):
+        count = 1 + max(int(item.label) for split in items.values() for item in split)
+        return OwnListing(
+            "torch Dataset", items, dict.fromkeys(map(str, range(count))), is_bare=True
+        )
+    ids = names if len(set(names)) == len(names) else [str(n) for n in range(len(names))]
+    for split, dataset in splits.items():
+        places = _numbering(_class_names(dataset), first, given, split)
+        if (last := max(int(item.label) for item in items[split])) >= len(places):
+            raise UserError(f"a label is {last}, but {len(places)} classes are named; fix one")
+        items[split] = [replace(item, label=ids[places[int(item.label)]]) for item in items[split]]
+    shown = [default_name(name) or (name if given or ids != names else None) for name in names]
+    return OwnListing("torch Dataset", items, dict(zip(ids, shown, strict=True)))
