@@ -60,7 +60,7 @@ class ClassifierSpec:
         return bool(self.outputs) and all(name == text for name, text in self.outputs.items())
 
     def name_of(self, logit: int) -> str:
-        return self.names[logit]
+        return self.names[logit] if self.names else str(self.classes[logit])
 
     def same_as(self, other: "ClassifierSpec") -> bool:
         heads = zip(self.probe.values(), other.probe.values(), strict=False)
