@@ -27,6 +27,7 @@ FUNCTION_NAME = re.compile(r"([\w.]+|.+\.py):\w+")
 
 Recipe = Literal["restore", "paper"]
 GateKind = Literal["never", "always", "fuse", "gate"]
+BitDepth = Annotated[int, Range(8, 16)]
 Side = Annotated[int, Range(0, 8192)]
 Kind = Literal[
     "all",
@@ -72,6 +73,10 @@ class DataOptions:
     """Fetch CIFAR-10 or MNIST into --data, a folder named cifar10 or mnist."""
     skip_unreadable: bool = False
     """Leave out broken images, and count them."""
+    bit_depth: BitDepth | None = None
+    """How many bits of 16-bit files the camera uses, such as 12."""
+    group_copies: bool = True
+    """Split and resample near copies, or a folder inside a class, as one image."""
 
     def check(self) -> None:
         if self.data and not self.download and not self.data.exists():

@@ -51,11 +51,51 @@ def test_junk_changes_neither_counts_nor_classes():
         (["1", "2", "3"], {"all": 3}),
         (["fog", "snow"], {"all": 2}),
         (["train/a", "train/b", "test"], {"train": 2}),
+        (["train2017/a", "train2017/b", "val2017/a"], {"train": 2, "val": 1}),
+        (["train/a", "train/b", "test/images"], {"train": 2}),
+        (["a", "b", "masks/a"], {"all": 2}),
     ],
 )
 def test_class_folder_layouts(folders, expected):
     touch(*(f"data/{folder}/x.JPG" for folder in folders))
     assert counts(discover(Path("data"))) == expected
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ("train2017/x.jpg val2017/x.jpg annotations/x.jpg", "train2017 has no class folders"),
+        ("a/x.jpg b/x.jpg masks/x.png", "masks doesn't look like a class"),
+        ("a/x.jpg b/x.jpg edited/x.png", "edited doesn't look like a class"),
+        ("a/x.jpg b/x.jpg out/x.png out/.ggl-edit.jsonl", "out holds edited images"),
+        ("images/x.jpg", "no class folders"),
+    ],
+)
+def test_folders_that_are_no_classes_are_refused(files, cause):
+    touch(*(f"d/{file}" for file in files.split()))
+    with pytest.raises(UserError, match=cause):
+        discover(Path("d"))
+
+
+def test_tiny_imagenet():
+    touch("d/train/n01443537/images/a.JPEG", "d/train/n01629819/images/b.JPEG")
+    touch("d/val/images/val_0.JPEG", "d/test/images/test_0.JPEG")
+    Path("d/val/val_annotations.txt").write_text("val_0.JPEG\tn01629819\t0\t32\t44\t62\n")
+    listing = discover(Path("d"))
+    assert counts(listing) == {"train": 2, "val": 1}
+    assert listing.splits["val"][0].label == "n01629819"
+    assert "2 classes (goldfish, European fire salamander)" in str(listing)
+
+
+def test_commands_run_inside_the_data_pass_over_their_own_output(ggl, small, capsys):
+    tiny.class_folders(Path(), 5)
+    Path("red/gone.png").symlink_to("nowhere.png")
+    Path("red/loop").symlink_to("..")
+    ggl("train-sft", small, "--data . --updates 1 --skip-unreadable")
+    assert "skipped 1 unreadable of 16" in capsys.readouterr().out
+    for _ in range(2):
+        ggl("evaluate runs/sft --no-base --skip-unreadable")
+        assert "3 classes (blue, green, red)" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -80,7 +120,14 @@ def test_cod10k_layouts(train, test, masks):
     listing = discover(Path("d"))
     assert (counts(listing), names(listing)) == ({"train": 2, "test": 1}, ["Crab"])
     assert listing.skipped == {"NonCAM images": 2, "non-COD10K images": 1}
+    assert "not the official 3,040 training and 2,026 test images" in str(listing)
     assert counts(discover(Path("d", test))) == {"test": 1}
+
+
+def test_a_whole_cod10k_gets_no_remark():
+    for split, count in (("Train", 3040), ("Test", 2026)):
+        touch(*(f"d/{split}/COD10K-CAM-1-Aquatic-3-Crab-{i}.jpg" for i in range(count)))
+    assert discover(Path("d")).kind == "COD10K"
 
 
 def test_cod10k_maps_beside_the_photos_are_not_images():

@@ -60,6 +60,63 @@ def test_exif_rotation(name):
     )
 
 
+def test_avif():
+    flat = Image.new("RGB", (16, 16), (200, 40, 90))
+    assert np.abs(reread(flat, "a.avif").astype(int) - flat).max() <= 3
+
+
+def save_16_bit(path, values):
+    """Pillow writes 16-bit grey, but not colour."""
+    if values.ndim == 2:
+        return Image.fromarray(values).save(path)
+
+    def chunk(content):
+        return (
+            struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+        )
+
+    header = b"IHDR" + struct.pack(">IIBBBBB", *values.shape[1::-1], 16, 2, 0, 0, 0)
+    data = b"IDAT" + zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
+    Path(path).write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, (header, data, b"IEND"))))
+
+
+def deep(pixels, bits):
+    return (pixels / 255 * (2**bits - 1)).round().astype(np.uint16)
+
+
+@pytest.mark.parametrize(("pixels", "name"), [(GREY, "a.png"), (GREY, "a.tif"), (RGB, "a.png")])
+@pytest.mark.parametrize("bits", [10, 12, 14])
+def test_fewer_than_16_bits_need_their_depth(pixels, name, bits):
+    save_16_bit(name, deep(pixels, bits))
+    with pytest.raises(UserError, match=rf"{name} uses {bits} of its 16 bits.*--bit-depth"):
+        Dataset.checked([Item(name, "a", 0)], skip_unreadable=True)
+    assert (np.asarray(open_image(name, bits)) == np.atleast_3d(pixels)).all()
+    with pytest.raises(UserError, match="more than --bit-depth 9"):
+        open_image(name, 9)
+    save_16_bit(name, deep(pixels, 16))
+    assert (np.asarray(open_image(name)) == np.atleast_3d(pixels)).all()
+
+
+def test_every_command_takes_the_depth_and_a_run_remembers_it(ggl, refused, small, rows):
+    for path in tiny.class_folders(Path("d"), 5).glob("*/*"):
+        save_16_bit(path, deep(np.asarray(open_image(str(path))), 12))
+    assert "--bit-depth" in refused("train-sft", small, "--data d")
+    assert "no effect" in refused("train-sft", small, "--bit-depth 12")
+    ggl("train-sft", small, "--data d --bit-depth 12 --updates 1 --out run")
+    ggl("evaluate run --no-base --out table")
+    assert rows("table")["original"]["top1"] == 100
+    assert "--bit-depth" in refused("edit run d/red --out out --skip-unreadable")
+    ggl("edit run d/red --out out --bit-depth 12")
+    assert tiny.read("out/0.png")[0].mean() > 0.5
+
+
+def test_pillows_size_guard_is_neither_changed_nor_in_the_way(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    Image.fromarray(RGB).save("a.png")
+    assert open_image("a.png").size == (14, 10)
+    assert Image.MAX_IMAGE_PIXELS == 10
+
+
 def test_transparent_pixels_are_white():
     assert reread(Image.new("RGBA", (2, 2), (9, 9, 9, 0)), "a.png").min() == 255
 

@@ -27,6 +27,10 @@ def table(text, encoding="utf-8"):
         'My photos, 2024\n\n"path", "label"\n"img/a.png", "cafe\u0301 "\n img/b.png , 7\n',
         ",file,label,notes\n0,img/a.png,café,nice; sharp\n1,img/b.png,7\n2,img/b.png,7,\n",
         "sep=;\npath;label;;\nimg/a.png;café;;\nimg/b.png;7;;\n",
+        'path,label,notes,dataset\nimg/a.png,café,"two\nlines, short",voc\nimg/b.png,7,5",voc',
+        "filename, 7, café, label\nimg/a.png, 0, 1, 0\nimg/b.png, 1, 0, 0\n",
+        "id,label\na,café\nb,7\n",
+        "image_id,label\na.png,café\nimg/b,7\n",
         "path,label\rimg/a.png,café\rimg/b.png,7\r",
     ],
 )
@@ -49,7 +53,13 @@ def test_a_split_column():
         ("path,label\nimg/a.png,cat\nimg/b.png,Cat\n", "line 3.*one way"),
         ("path,label\nimg/a.png,cat\nimg/a.png,dog\n", "line 3.*repeats"),
         ("path,label\nimg/a.png,cat\nimg/b.png,dog, small\n", "line 3.*quotes"),
-        ('path,label\nimg/a.png,"cat\nimg/b.png,dog\n', "no label"),
+        ('path,label\nimg/a.png,"cat\nimg/b.png,dog\n', "line 2.*quote"),
+        ('path,label,notes\nimg/a.png,cat,"big\nimg/b.png,dog\n', "line 2.*quote"),
+        ('path,label,notes\nimg/a.png,cat,"big\nimg/b.png,dog,5"\n', "line 2.*quote"),
+        ("path,label,partition\nimg/a.png,x,train\nimg/b.png,y,\n", "line 3: '' under partition"),
+        ("path,label,dataset\nimg/a.png,x,train\nimg/b.png,y,eval\n", "line 3: 'eval'"),
+        ("path,label,is_valid\nimg/a.png,x,True\nimg/b.png,y,\n", "line 3: '' under is_valid"),
+        ("filename,cat,label\nimg/a.png,1,0\nimg/b.png,1,1\n", "line 3.*one-hot"),
         ("path,label\nimg/c,dog\nimg/a.png,cat\n", "line 2.*img/c"),
         ("path,partition\nimg/a.png,train\nimg/b.png,test\n", "which columns"),
         ("path,x,y\nimg/a.png,1,2\n", "which columns"),
@@ -81,6 +91,9 @@ def named(text, name="names.txt", ids=("0", "1")):
         "id,name\n1,café\n0,sea horse\n2,unused\n",
         '"0";"sea horse";\n"1";"café";\n',
         "Classes\n\nNotes;Name;ID\nx;sea horse;0\ny;café;1\n",
+        ",category_id,name\n0,1,café\n1,0,sea horse\n",
+        "index,code,name\n0,1,café\n1,0,sea horse\n",
+        ",name,notes\n0,sea horse,x\n1,café,y\n",
         "0\tsea horse\n1\tcafé\n",
         "# classes\n00 sea horse\n01: café\n",
     ],
@@ -100,6 +113,8 @@ def test_names_as_json(text):
         ("name\na\nb\n", "3 names for 2"),
         ("1,a\n2,b\n", "class 0"),
         ("0,a,x\n1,b,y\n", "extra cells"),
+        (",category_id,name\n0,1,a\n1,2,b\n", "class 0"),
+        ("id,rank,name\n0,1,a\n1,0,b\n", "which column"),
         ("0,a\n0,b\n1,c\n", "twice"),
     ],
 )
@@ -120,6 +135,51 @@ def test_names_are_never_paired_by_guesswork(ids, text):
 def test_a_split_column_is_known_by_its_cells():
     text = "file,labels,data set\nimg/a.png,x,train\nimg/b.png,y,test\n"
     assert table(text).splits.keys() == {"train", "test"}
+
+
+@pytest.mark.parametrize(
+    ("head", "cells", "other"),
+    [("is_valid", "False True", "val"), ("is_train", "1 0", "test"), ("use", "train dev", "val")],
+)
+def test_split_columns_by_other_names(head, cells, other):
+    text = "path,label,{}\nimg/a.png,x,{}\nimg/b.png,y,{}\n".format(head, *cells.split())
+    assert {name: i[0].label for name, i in table(text).splits.items()} == {
+        "train": "x",
+        other: "y",
+    }
+
+
+def test_a_bare_name_never_means_a_test_image_or_either_of_two():
+    for folder in ("train", "test"):
+        tiny.picture(Path(f"d/{folder}/1.png"))
+    Path("d/trainLabels.csv").write_text("id,label\n1,frog\n")
+    (item,) = discover(Path("d/trainLabels.csv")).splits["all"]
+    assert Path(item.path).parent.name == "train"
+    tiny.picture(Path("d/train/1.jpg"))
+    with pytest.raises(UserError, match="line 2: several images"):
+        discover(Path("d/trainLabels.csv"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("metadata.jsonl", '{"file_name": "a.png", "label": "cat", "text": ""}\n\n'),
+        ("metadata.csv", "file_name,label\na.png,cat\n"),
+        ("_classes.csv", "filename, cat, label\na.png, 1, 0\n"),
+    ],
+)
+def test_folders_that_bring_their_label_file(name, text):
+    for split in ("train", "valid"):
+        tiny.picture(Path(f"d/{split}/a.png")).with_name(name).write_text(text)
+    splits = discover(Path("d")).splits
+    assert {name: i[0].label for name, i in splits.items()} == {"train": "cat", "val": "cat"}
+    assert discover(Path("d/train", name)).names == {"cat": "cat"}
+
+
+def test_a_bad_line_of_json_is_named():
+    Path("metadata.jsonl").write_text('{"file_name": "a", "label": 1}\n{"file_name": "b"}')
+    with pytest.raises(UserError, match="line 2"):
+        discover(Path())
 
 
 def test_numbered_folders_take_names_in_numeric_order():

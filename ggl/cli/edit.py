@@ -46,7 +46,8 @@ def main(arguments: list[str]) -> None:
     ledger = Ledger(flags.out, "edit")
     files = flags.files(ledger)
     outputs = flags.outputs(files)
-    job = digest(checksum(glasses_path(flags.run)), str((flags.prior, flags.policy)))
+    settings = flags.prior, flags.policy, flags.bit_depth
+    job = digest(checksum(glasses_path(flags.run)), str(settings))
 
     def origin(path: Path) -> str:
         return f"{job:x} {checksum(path)}"

@@ -76,7 +76,7 @@ def _draw(flags: Flags) -> tuple["Tensor", list["Tensor"]] | None:
     from ggl.lab.denoising import compare_denoising, save_comparison
     from ggl.lab.sampling import open_lab
 
-    image = image_tensor(open_image(str(flags.image))) if flags.image else None
+    image = image_tensor(open_image(str(flags.image), 16)) if flags.image else None
     mask = torch.from_numpy(open_mask(str(flags.mask))) if flags.mask else None
     lab, prompt, count = open_lab(flags), flags.prompt, flags.count
     if flags.anagram:

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Literal
 import tyro
 from PIL import Image
 
-from ggl.data.images import open_image, stored_size
+from ggl.config import BitDepth
+from ggl.data.images import DepthError, check_depth_is_used, open_image, stored_size
 from ggl.data.readers.folders import image_files
 from ggl.runtime.console import progress, say
 from ggl.runtime.errors import UserError
@@ -37,6 +38,8 @@ class UnlabelledOptions:
     """Replace earlier output. An input is never replaced."""
     skip_unreadable: bool = False
     """Leave out broken images, and count them."""
+    bit_depth: BitDepth | None = None
+    """How many bits of 16-bit files the camera uses, such as 12."""
     policy: Literal["always"] | None = None
     """Use the edit whatever validation chose."""
     prior: str | None = None
@@ -58,7 +61,7 @@ class UnlabelledOptions:
                 if (real := path.resolve()) not in earlier:
                     found.setdefault(real, path)
         if not found:
-            raise UserError("no image was found; give JPEG, PNG, WebP, BMP or TIFF files")
+            raise UserError("no image was found; give JPEG, PNG, WebP, AVIF, BMP or TIFF files")
         if skipped:
             say("skipped: " + ", ".join(f"{number:,} {kind}" for kind, number in skipped.items()))
         for path in () if self.skip_unreadable else found.values():
@@ -66,11 +69,15 @@ class UnlabelledOptions:
                 stored_size(str(path))
             except UserError as error:
                 raise UserError(f"{error}, or pass --skip-unreadable") from error
+        if self.bit_depth:
+            check_depth_is_used(map(str, found))
         return list(found.values())
 
     def _read(self, path: Path) -> Image.Image | None:
         try:
-            return open_image(str(path))
+            return open_image(str(path), self.bit_depth)
+        except DepthError:
+            raise
         except UserError as error:
             if not self.skip_unreadable:
                 raise UserError(f"{error}, or pass --skip-unreadable") from error

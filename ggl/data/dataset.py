@@ -13,7 +13,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ggl.data.images import decode, open_mask, squashed, stored_size
+from ggl.data.copies import Seen, copy_groups, perceptual_hashes, thumbnail
+from ggl.data.images import DepthError, decode, open_mask, squashed, stored_size
 from ggl.data.listing import Item
 from ggl.runtime import distributed
 from ggl.runtime.console import progress, say
@@ -78,12 +79,15 @@ def as_pixels(images: Tensor) -> np.ndarray:
     return levels.movedim(-3, -1).cpu().numpy()
 
 
-def _inspect(item: Item) -> int | UserError:
+def _inspect(item: Item) -> tuple[int, np.ndarray] | UserError:
     try:
         image = decode(item)
+    except DepthError:
+        raise
     except UserError as error:
         return error
-    return digest(str((image.height, image.width, 3)), image.tobytes())  # content_id, less a copy
+    shape = str((image.height, image.width, 3))
+    return digest(shape, image.tobytes()), thumbnail(image)  # content_id, less a copy
 
 
 def check_masks(items: Sequence[Item]) -> None:
@@ -113,32 +117,60 @@ class Dataset:
     items: list[Item]
     ids: list[int]
     side: int  # see typical_side
+    hashes: np.ndarray = field(default_factory=lambda: perceptual_hashes([]))
 
     @staticmethod
     def checked(items: Sequence[Item], skip_unreadable: bool = False) -> "Dataset":
         """Decode everything once, so that a bad file is named now and not hours in."""
-        kept, ids, side = [], [], typical_side(items)
+        kept, ids, hashes, side = [], [], [], typical_side(items)
         with ThreadPoolExecutor(_WORKERS) as pool, progress("checking images", len(items)) as bar:
             for start in range(0, len(items), _CHUNK):
-                chunk = items[start : start + _CHUNK]
+                chunk, thumbnails = items[start : start + _CHUNK], []
                 mapper = pool.map if side > _THREADS_PAY_ABOVE else map
                 for item, result in zip(chunk, mapper(_inspect, chunk), strict=True):
                     if not isinstance(result, UserError):
                         kept.append(item)
-                        ids.append(result)
+                        ids.append(result[0])
+                        thumbnails.append(result[1])
                     elif not skip_unreadable:
                         raise UserError(f"{result}, or pass --skip-unreadable")
                     else:
                         say(f"skipping: {result}")
+                hashes.append(perceptual_hashes(thumbnails))
                 bar.update(len(chunk))
         if len(kept) < len(items):
             say(f"skipped {len(items) - len(kept):,} unreadable of {len(items):,} images")
         if not kept:
             raise UserError("no readable image is left; check --data")
-        return Dataset(kept, ids, side)
+        return Dataset(kept, ids, side, np.concatenate(hashes))
 
     def __len__(self) -> int:
         return len(self.items)
+
+    def only(self, items: Iterable[Item]) -> "Dataset":
+        chosen = set(items)
+        rows = [row for row, item in enumerate(self.items) if item in chosen]
+        if not rows:
+            raise UserError("no readable image is left; check --data")
+        kept, ids = [self.items[row] for row in rows], [self.ids[row] for row in rows]
+        return Dataset(kept, ids, typical_side(kept), self.hashes[rows])
+
+    def groups(self) -> list[list[Item]]:
+        """Two or more images that aren't independent: copies, or a folder inside a class."""
+        if self.items[0].corruption:  # a benchmark's names say which are copies
+            return []
+        firsts = copy_groups(self.hashes, self.ids, [item.folder for item in self.items])
+        members: dict[int, list[Item]] = {}
+        for item, first in zip(self.items, firsts.tolist(), strict=True):
+            members.setdefault(first, []).append(item)
+        return [group for group in members.values() if len(group) > 1]
+
+    def record(self, with_sources: bool = False) -> Seen:
+        seen = {"images": torch.tensor(self.ids), "hashes": torch.from_numpy(self.hashes)}
+        if with_sources:
+            sources = [item.source for item in self.items if item.corruption]
+            seen["sources"] = torch.tensor(sources, dtype=torch.int64)
+        return seen
 
     def fingerprint(self) -> int:
         return digest(*self.ids, *(item.label for item in self.items))

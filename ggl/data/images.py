@@ -1,17 +1,92 @@
 """Decode images, however they were saved, to upright 8-bit RGB."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
+from PIL.ImageFile import ImageFile
 
 from ggl.data.listing import Item
 from ggl.runtime.errors import UserError
 
-SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff")
+SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".tif", ".tiff")
 MAX_PIXELS = 250_000_000
-_FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "TIFF"]
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF")
+_CAMERA_BITS = 14  # cameras keep up to this many in 16-bit files, which don't say so
+_BROKEN = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.DecompressionBombError)
+
+
+class DepthError(UserError):
+    """The file is sound, so --skip-unreadable doesn't pass over it."""
+
+
+def _identified(path: str) -> ImageFile:
+    """Image.open, less its size limit: that is below a phone's photo, and the host's to set."""
+    Image.init()
+    with open(path, "rb") as file:
+        start = file.read(16)
+    for reader, accepts in (Image.OPEN[name] for name in _FORMATS):
+        if accepts and accepts(start) is True:
+            return reader(path, path)  # type: ignore[arg-type]
+    raise ValueError(f"it is none of {', '.join(_FORMATS)}")
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[ImageFile]:
+    try:
+        with _identified(path) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise UserError(
+                    f"{path} is {image.width} x {image.height}, over the limit of "
+                    f"{MAX_PIXELS // 10**6} megapixels; shrink it"
+                )
+            yield image
+    except _BROKEN as error:
+        raise UserError(f"can't read {path} ({error}); replace or remove it") from error
+
+
+def _is_deep(image: ImageFile) -> bool:
+    """Pillow's mode hides that colour has 16 bits a channel, but its decoder's arguments don't."""
+    return image.mode[0] == "I" or any(re.search(";16[BLN]", str(t.args)) for t in image.tile)
+
+
+def _low_bytes(path: str) -> np.ndarray:
+    """Of 16-bit colour, Pillow keeps the high bytes. Told the wrong byte order, it keeps these."""
+    other = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+
+    def swapped(args: Any) -> Any:
+        if isinstance(args, tuple):
+            return swapped(args[0]), *args[1:]
+        return args[:-1] + other[args[-1]]
+
+    with _opened(path) as image:
+        image.tile = [tile._replace(args=swapped(tile.args)) for tile in image.tile]
+        ImageOps.exif_transpose(image, in_place=True)
+        return np.asarray(image)
+
+
+def _eight_bit(image: Image.Image, path: str, depth: int | None) -> Image.Image:
+    """From a 16-bit file, of which `depth` bits are used."""
+    values = np.asarray(image)
+    if values.ndim == 3:
+        values = values.astype(np.uint16) << 8
+        values |= _low_bytes(path) if depth and depth < 16 else values >> 8
+    bits = int(np.atleast_3d(values)[..., :3].max()).bit_length()  # alpha may use all 16
+    if bits > 16 or values.min() < 0:
+        raise ValueError("its values don't fit 16 bits")
+    if depth is None and bits <= _CAMERA_BITS:
+        raise DepthError(
+            f"{path} uses {bits} of its 16 bits, so it is either dark or from a camera with fewer; "
+            "give the camera's depth, such as --bit-depth 12, or else --bit-depth 16"
+        )
+    if depth and bits > depth:
+        raise DepthError(f"{path} uses {bits} bits, more than --bit-depth {depth}; raise that")
+    levels = values * np.float32(255 / (2 ** (depth or 16) - 1))
+    return Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
@@ -26,19 +101,12 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")  # convert would copy it
 
 
-@contextmanager
-def _opened(path: str) -> Iterator[Image.Image]:
-    Image.MAX_IMAGE_PIXELS = None  # Pillow's limit is below a phone's largest photo; ours follows
-    try:
-        with Image.open(path, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise UserError(
-                    f"{path} is {image.width} x {image.height}, over the limit of "
-                    f"{MAX_PIXELS // 10**6} megapixels; shrink it"
-                )
-            yield image
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise UserError(f"can't read {path} ({error}); replace or remove it") from error
+def check_depth_is_used(paths: Iterable[str]) -> None:
+    for path in paths:
+        with suppress(UserError), _opened(path) as image:
+            if _is_deep(image):
+                return
+    raise UserError("--bit-depth would have no effect: no image is a 16-bit file; drop it")
 
 
 def stored_size(path: str) -> tuple[int, int]:
@@ -47,10 +115,11 @@ def stored_size(path: str) -> tuple[int, int]:
         return image.size
 
 
-def open_image(path: str) -> Image.Image:
+def open_image(path: str, depth: int | None = None) -> Image.Image:
     with _opened(path) as image:
+        is_deep = _is_deep(image)  # loading forgets it
         ImageOps.exif_transpose(image, in_place=True)
-        return to_rgb(image)
+        return to_rgb(_eight_bit(image, path, depth) if is_deep else image)
 
 
 def open_mask(path: str) -> np.ndarray:
@@ -61,12 +130,14 @@ def open_mask(path: str) -> np.ndarray:
         )
     if is_clear:  # some tools erase what should be redrawn, and others paint it on a clear layer
         raise UserError(f"the mask {path} is partly transparent; save it as white on black")
-    levels = np.asarray(open_image(path)).max(2)
+    levels = np.asarray(open_image(path, 16)).max(2)
     return levels > (127 if levels.max() > 1 else 0)
 
 
 def upright(image: Image.Image) -> Image.Image:
     """A caller's image as its file would be read. The image itself is left alone."""
+    if image.mode[0] == "I" and np.max(np.asarray(image)) < 2**_CAMERA_BITS:
+        raise DepthError("a 16-bit image is dark, or uses fewer bits; scale it to [0, 1] yourself")
     rotated = image.getexif().get(ExifTags.Base.Orientation, 1) != 1
     return to_rgb(ImageOps.exif_transpose(image) if rotated else image)
 
@@ -78,6 +149,6 @@ def squashed(image: Image.Image, size: int) -> Image.Image:
 
 def decode(item: Item) -> Image.Image:
     if item.array is None:
-        return open_image(item.path)
+        return open_image(item.path, item.depth)
     pixels = np.asarray(item.array[item.row])
     return to_rgb(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))

@@ -12,7 +12,7 @@ _SPLIT_NAMES = {
     "val": "val|valid|validation|dev",
     "test": "test|testing",
 }
-_SPLIT_NAME = r"(?:seg_)?(?:{})[ _-]?(?:set|data|dataset|images)?"
+_SPLIT_NAME = r"(?:seg_)?(?:{})(?:[ _-]?(?:set|data|images?|imgs|\d{{4}}|v\d+))*"
 
 
 def split_named(name: str) -> str | None:
@@ -50,6 +50,8 @@ class Item:
     array: Rows | None = None  # for images that are rows of one file, or of a torch Dataset
     row: int = 0
     mask: str = ""  # the path of a picture of where the object is
+    folder: str = ""  # one inside its class's, such as a video clip or a patient
+    depth: int | None = None  # --bit-depth
 
     def __str__(self) -> str:
         return self.path if self.array is None else f"{self.path}#{self.row}"
@@ -71,6 +73,7 @@ class Listing:
 
     def __str__(self) -> str:
         counts = ", ".join(f"{len(items):,} {split}" for split, items in self.splits.items())
-        text = f"{self.kind}; {len(self.names):,} classes; images: {counts}"
+        first = ", ".join(map(str, self.classes[:5])) + ", ..." * (len(self.names) > 5)
+        text = f"{self.kind}; {len(self.names):,} classes ({first}); images: {counts}"
         skipped = ", ".join(f"{count:,} {reason}" for reason, count in self.skipped.items())
         return f"{text}; skipped: {skipped or 'nothing'}"

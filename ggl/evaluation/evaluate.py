@@ -15,6 +15,7 @@ from torch import Tensor
 from ggl.classifiers.classifier import Classifier, load_classifier
 from ggl.classifiers.probe import fit_probe
 from ggl.config import EvaluateConfig
+from ggl.data.copies import Seen, count_copies, merged
 from ggl.data.dataset import Batch, Dataset, Loader
 from ggl.data.listing import Listing
 from ggl.data.names import match_classes
@@ -28,7 +29,6 @@ from ggl.evaluation.page import Row
 from ggl.evaluation.plan import Plan, make_plan
 from ggl.evaluation.report import report
 from ggl.evaluation.scoring import Candidate, Score, Scorer
-from ggl.evaluation.testset import seen_by
 from ggl.glasses.file import GlassesFile
 from ggl.glasses.gate import Gate
 from ggl.runtime import devices, distributed
@@ -68,13 +68,13 @@ def _load(row: GlassesFile, plan: Plan, classifier: Classifier, scorer: Scorer) 
     return score
 
 
-def _overlap(test: Dataset, seen: set[int]) -> int:
-    return sum(image_id in seen for image_id in test.ids)
+def _overlap(plan: Plan, seen: Seen) -> int:
+    return count_copies(plan.test.ids, plan.test.hashes, merged([plan.probe_saw, seen]))
 
 
 def _report(ledger: Ledger, plan: Plan, scorer: Scorer, context: dict[str, Any]) -> list[Row]:
     outcomes, examples = {"original": scorer.outcome(0, Gate("never"))}, {}
-    notes: dict[str, Row] = {"original": {"overlap": _overlap(plan.test, plan.probe_saw)}}
+    notes: dict[str, Row] = {"original": {"overlap": _overlap(plan, {})}}
     for name, row in plan.rows.items():
         key = _key(row)
         note: Row = {"edit": described(row.config), "timesteps": timesteps(row.config)}
@@ -83,7 +83,7 @@ def _report(ledger: Ledger, plan: Plan, scorer: Scorer, context: dict[str, Any])
             outcomes[f"{name}:edit"] = scorer.outcome(key, Gate())
             notes[f"{name}:edit"] = note | {"policy": "always"}
         outcomes[name] = scorer.outcome(key, row.gate)
-        overlap = _overlap(plan.test, seen_by(row, "images"))
+        overlap = _overlap(plan, row.seen)
         notes[name] = note | {"policy": str(row.gate), "overlap": overlap}
         if name in plan.runs or not plan.runs:
             examples[name] = scorer.examples(key, outcomes[name].ranks)

@@ -13,21 +13,27 @@ from ggl.config import (
     EvaluateConfig,
     RunOptions,
 )
+from ggl.data.copies import Seen, merged
 from ggl.data.dataset import Dataset, typical_side
-from ggl.data.listing import Item, Listing
+from ggl.data.listing import Listing
 from ggl.data.names import WORDNET_ID, prompts_for
-from ggl.data.readers.discover import discover
-from ggl.data.splits import check_trainable, for_training
+from ggl.data.readers.discover import discover, read_data
+from ggl.data.splits import check_trainable, checked_split
 from ggl.editors.building import checked_prior
 from ggl.editors.choice import check_kind, unused_flags, usual_config, with_flags
 from ggl.editors.configs import DiffusionConfig
-from ggl.evaluation.testset import items_to_score, seen_by, training_data, with_default_data
-from ggl.glasses.classifier_choice import choose_classifier
+from ggl.evaluation.testset import (
+    checked_test_set,
+    items_to_score,
+    training_data,
+    with_default_data,
+)
+from ggl.glasses.classifier_choice import choose_classifier, lender
 from ggl.glasses.file import GlassesFile, read_glasses
 from ggl.recipes import METHODS
 from ggl.runtime.console import say
 from ggl.runtime.errors import UserError
-from ggl.runtime.hub import CLASSIFIER_NAME, absolute_classifier, same_model
+from ggl.runtime.hub import absolute_classifier, same_model
 from ggl.runtime.records import refuse_unused, updated
 
 
@@ -83,10 +89,12 @@ def _classifier_choice(
 def _probe_data(config: EvaluateConfig, listing: Listing, first: GlassesFile | None) -> Listing:
     """Where a new probe learns its head. Never the images that are about to be scored."""
     if config.train_data:
-        return discover(config.train_data, config.dataset.class_names)
-    path, names = training_data(first) if first else (None, None)
+        return discover(
+            config.train_data, config.dataset.class_names, depth=config.dataset.bit_depth
+        )
+    path, names, depth = training_data(first) if first else (None, None, None)
     if path and path.exists():
-        return discover(path, names)
+        return discover(path, names, depth=depth)
     if "train" in listing.splits and len(listing.splits) > 1:
         return listing
     raise UserError("a new probe needs training images; give them in --train-data")
@@ -100,7 +108,7 @@ class Plan:
     positions: dict[str, int]  # each test class's place among the logits
     test: Dataset
     probe_images: Dataset | None  # for a probe that has no head yet
-    probe_saw: set[int]  # by content
+    probe_saw: Seen
     oracle_prompts: list[str]  # by class, if they were asked for
     is_imagenet: bool
     runs: dict[str, str]  # the paths that were given, by their rows' names
@@ -124,46 +132,50 @@ def make_plan(
     if first and config.damage.difficulty is None:
         config = updated(config, {"difficulty": first.training.difficulty})
     dataset, damage = config.dataset, config.damage
-    listing = listing or discover(dataset.data or SAMPLE, dataset.class_names, dataset.download)
-    say(f"data: {listing}")
+    listing = read_data(dataset, listing)
 
     specs = [file.classifier for file in glasses if file.classifier]
     choice = _classifier_choice(config.model, specs) if network is None else own_name(network)
     earlier = next((spec for spec in specs if spec.is_users_code or spec.has_own_head), None)
     spec, positions = choose_classifier(choice, listing, config.model, earlier)
-    # A borrowed probe has met its own run's images, whether or not that run is being scored.
-    borrowed = isinstance(choice, str) and not CLASSIFIER_NAME.fullmatch(choice) and spec.probe
-    lenders = [read_glasses(str(choice))] if borrowed else []
-    probe_items: list[Item] = []
+    # A run's probe has met that run's images, whichever row it scores.
+    owners = [f for f in glasses if f.classifier and f.classifier.probe is spec.probe]
+    probe_saw = [file.seen for file in (*owners, lender(choice, spec)) if file and spec.probe]
+    source = None
     if spec.needs_fitting:
         source = _probe_data(config, listing, first)
         check_trainable(source)
         spec = replace(spec, classes=source.classes)
         spec, positions = choose_classifier(spec, listing, config.model)
-        probe_items = for_training(source, RunOptions.validation_size).train
     if given.dataset.class_names:  # they replace the names that the run stored
         renamed = {positions[label.id]: label for label in listing.classes}
         spec = replace(spec, classes=[renamed.get(i, old) for i, old in enumerate(spec.classes)])
     prompts = prompts_for(spec.classes, ORACLE_TEMPLATE) if config.edit.prompt == "oracle" else []
 
-    trained_on = {item.source for item in probe_items}
-    trained_on = trained_on.union(*(seen_by(run, "sources") for run in glasses + lenders))
-    items = items_to_score(listing, config.subset, trained_on, has_data)
+    items = items_to_score(listing, config.subset, has_data)
     side = typical_side(items)
     rows = _with_bases(named, config, side)
     unused = unused_flags([row.config for row in rows.values()], config.edit)
     unused |= spec.unused_flags() | damage.unused_flags()
-    unused |= {} if probe_items else {"train_data": "no new probe is fitted"}
+    unused |= {} if source else {"train_data": "no new probe is fitted"}
     refuse_unused(given, EvaluateConfig(), unused)
 
-    test = Dataset.checked(items, dataset.skip_unreadable)
+    probe_images = checked_split(source, RunOptions.validation_size, dataset)[0] if source else None
+    probe_saw += [probe_images.record(with_sources=True)] if probe_images else []
+    test = checked_test_set(items, config, [*probe_saw, *(file.seen for file in glasses)])
     degraded = f", degraded by {' '.join(damage.degrade)}" if damage.degrade else ""
     say(f"kept: {len(test):,} to test on{degraded}")
-    probe_images = Dataset.checked(probe_items, dataset.skip_unreadable) if probe_items else None
-    probe_saw = set(probe_images.ids if probe_images else ())
-    probe_saw = probe_saw.union(*(seen_by(lender, "images") for lender in lenders))
     is_imagenet = side > SMALL_IMAGE and all(map(WORDNET_ID.fullmatch, listing.names))
     runs = dict(zip(named, paths, strict=True))
     return Plan(
-        config, rows, spec, positions, test, probe_images, probe_saw, prompts, is_imagenet, runs
+        config,
+        rows,
+        spec,
+        positions,
+        test,
+        probe_images,
+        merged(probe_saw),
+        prompts,
+        is_imagenet,
+        runs,
     )

@@ -10,8 +10,8 @@ from ggl.config import FUNCTION_NAME, ClassifierOptions
 from ggl.data.listing import Class, Listing
 from ggl.data.names import WORDNET_ID, match_classes
 from ggl.data.readers.own import OwnListing
-from ggl.data.readers.tables import read_text, tidy
-from ggl.glasses.file import read_glasses
+from ggl.data.readers.text import read_text, tidy
+from ggl.glasses.file import GlassesFile, read_glasses
 from ggl.runtime import runs
 from ggl.runtime.errors import UserError
 from ggl.runtime.hub import CLASSIFIER_NAME, absolute_classifier, same_model
@@ -143,3 +143,9 @@ def choose_classifier(
     spec = replace(spec, template=options.template or spec.template)
     spec.check()
     return spec, positions
+
+
+def lender(choice: object, spec: ClassifierSpec) -> GlassesFile | None:
+    """The run whose probe --classifier borrows. That probe has met the run's images."""
+    is_run = isinstance(choice, str) and not CLASSIFIER_NAME.fullmatch(choice)
+    return read_glasses(str(choice)) if is_run and spec.probe else None

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ggl.classifiers.spec import ClassifierSpec
-from ggl.config import STABLE_DIFFUSION, EditorOptions, Kind
+from ggl.config import STABLE_DIFFUSION, BitDepth, EditorOptions, Kind
+from ggl.data.copies import Seen, check_seen
 from ggl.data.listing import Class
 from ggl.editors.building import load_editor
 from ggl.editors.configs import CONFIGS, EditorConfig, SDEditConfig, described
@@ -32,6 +33,7 @@ class Provenance:
     own_dataset: bool = False  # a program's Dataset, which has no path
     data: str | None = None
     class_names: str | None = None
+    bit_depth: BitDepth | None = None
     degrade: tuple[Kind, ...] = ()
     difficulty: Share | None = None
     updates: Natural = 0
@@ -62,9 +64,7 @@ class GlassesFile:
     weights: dict[str, Tensor] = field(default_factory=dict)  # of the editor's own networks
     gate: Gate = field(default_factory=Gate)
     classifier: ClassifierSpec | None = None
-    # Hashes of the training and validation images: "images" by content, and, if the run
-    # reserved its own test set, "sources" by Item.source.
-    seen: dict[str, Tensor] = field(default_factory=dict)
+    seen: Seen = field(default_factory=dict)  # the training and validation images
     training: Provenance = field(default_factory=Provenance)
 
     def save(self, path: Path) -> None:
@@ -112,6 +112,7 @@ def read_glasses(run: str | Path) -> GlassesFile:
     if probe := groups.get("probe"):
         head = torch.empty(len(classes), probe.get("weight", torch.empty(1)).shape[-1])
         check_tensors({"weight": head, "bias": head[:, 0]}, probe, f"the probe in {path}")
+    check_seen(groups.get("seen", {}), path)
     classifier = ClassifierSpec(
         spec.name,
         classes,

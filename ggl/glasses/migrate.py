@@ -17,7 +17,8 @@ _ADDED_OPTIONS: dict[int, Json] = {
     | {"pixel_weight": 0.0, "kl_weight": 0.0, "tone_rate": 3.0},
     3: {"lens": False},
     4: {"editor": None, "method": None, "warmup": 20, "lr_decay": True}
-    | {"class_outputs": None, "score_among": None},
+    | {"class_outputs": None, "score_among": None}
+    | {"bit_depth": None, "group_copies": False},
 }
 # Before format 4, all of an editor's own networks were parts of one module, the tone.
 _RENAMED = {
@@ -91,6 +92,7 @@ def glasses_file(groups: dict[str, Json], header: Json) -> None:
     if header["format"] == 1:
         edit["tile"] = 0
         training |= {"own_dataset": False, "difficulty": None}
+    training["bit_depth"] = None
     if isinstance(classifier := header.get("classifier"), dict):
         classifier |= {"outputs": [], "among": []}
         if training.get("own_dataset"):

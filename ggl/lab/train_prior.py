@@ -12,8 +12,7 @@ from torch import Tensor
 from ggl.config import DamageOptions
 from ggl.data.dataset import Batch, Loader
 from ggl.data.pictures import save_sheet
-from ggl.data.readers.discover import discover
-from ggl.data.splits import for_training
+from ggl.data.readers.discover import read_data
 from ggl.diffusion.schedule import Schedule
 from ggl.lab.denoising import psnr
 from ggl.lab.options import NetworkOptions, PriorConfig
@@ -60,10 +59,8 @@ def assemble(config: PriorConfig, folder: Path) -> Loop:
     device, dtype, compiler = devices.set_up(
         hardware.device, hardware.precision, hardware.compile, training=True
     )
-    listing = discover(dataset.data, dataset.class_names, dataset.download)
-    say(f"data: {listing}")
-    split = for_training(listing, run.validation_size)
-    sets = checked_sets(listing, split, dataset.skip_unreadable)
+    listing = read_data(dataset)
+    sets = checked_sets(listing, run.validation_size, dataset)
     fitted = max(8, min(sets.train.side, _LARGEST_DEFAULT)) // SIZE_MULTIPLE * SIZE_MULTIPLE
     size, batch = options.size or fitted, config.optimiser.batch
     names = list(dict.fromkeys(map(str, listing.classes)))

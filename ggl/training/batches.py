@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ggl.config import DamageOptions
+from ggl.config import DamageOptions, DataOptions
 from ggl.data.augment import flip_and_jitter
+from ggl.data.copies import Seen, merged
 from ggl.data.dataset import Batch, Dataset, Loader
 from ggl.data.degrade import CLEAN_SHARE, degrade
 from ggl.data.listing import Listing
-from ggl.data.splits import TrainingSplit, batch_indices
+from ggl.data.splits import batch_indices, checked_split
 from ggl.data.tasks import apply_tasks, background, without_background
 from ggl.runtime.console import say
 from ggl.runtime.seeds import digest, generator
@@ -18,14 +19,16 @@ class TrainingSets(NamedTuple):
     train: Dataset
     validation: Dataset
     fingerprint: int  # of both, with their labels
+    seen: Seen
 
 
-def checked_sets(listing: Listing, split: TrainingSplit, skip_unreadable: bool) -> TrainingSets:
-    train, held_out = (Dataset.checked(x, skip_unreadable) for x in (split.train, split.validation))
-    reserved = f", {split.reserved:,} reserved for testing" if split.reserved else ""
-    say(f"kept: {len(train):,} to train on, {len(held_out):,} to validate on{reserved}")
+def checked_sets(listing: Listing, validation_size: int, options: DataOptions) -> TrainingSets:
+    train, held_out, reserved = checked_split(listing, validation_size, options)
+    rest = f", {reserved:,} reserved for testing" if reserved else ""
+    say(f"kept: {len(train):,} to train on, {len(held_out):,} to validate on{rest}")
     fingerprint = digest(train.fingerprint(), held_out.fingerprint(), str(listing.classes))
-    return TrainingSets(train, held_out, fingerprint)
+    seen = merged([data.record(reserved > 0) for data in (train, held_out)])
+    return TrainingSets(train, held_out, fingerprint, seen)
 
 
 @dataclass

@@ -1,30 +1,22 @@
 """What a run keeps at each validation: its glasses, with what they were trained on."""
 
+from collections.abc import Iterable
 from dataclasses import replace
-
-import torch
-from torch import Tensor
 
 from ggl.config import (
     TrainConfig,
 )
+from ggl.data.copies import Seen, merged
 from ggl.glasses.file import GlassesFile, Provenance
-from ggl.training.batches import TrainingSets
 from ggl.training.loop import Validation
 from ggl.training.objective import Progress
 from ggl.training.validation import Validator
 
 
-def seen_images(
-    sets: TrainingSets, with_sources: bool, init: GlassesFile | None
-) -> dict[str, Tensor]:
-    seen = {"images": {*sets.train.ids, *sets.validation.ids}}
-    if with_sources:
-        seen["sources"] = {item.source for item in sets.train.items + sets.validation.items}
-    for name, earlier in init.seen.items() if init else ():
-        if name in seen:
-            seen[name].update(earlier.tolist())
-    return {name: torch.tensor(sorted(values)) for name, values in seen.items()}
+def seen_images(own: Seen, earlier: Iterable[GlassesFile | None]) -> Seen:
+    """A run inherits the record of glasses that it starts from, or whose probe it borrows."""
+    inherited = merged([own, *(glasses.seen for glasses in earlier if glasses)])
+    return {name: inherited[name] for name in own}
 
 
 def provenance(config: TrainConfig, on_sample: bool) -> Provenance:
@@ -35,6 +27,7 @@ def provenance(config: TrainConfig, on_sample: bool) -> Provenance:
         own_dataset=not (on_sample or data),
         data=str(data) if data else None,
         class_names=str(names) if names else None,
+        bit_depth=config.dataset.bit_depth,
         degrade=config.damage.degrade,
         difficulty=config.damage.difficulty,
     )

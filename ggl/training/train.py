@@ -10,17 +10,17 @@ from ggl.classifiers.classifier import load_classifier
 from ggl.classifiers.functions import check_gradient
 from ggl.classifiers.probe import fit_probe
 from ggl.classifiers.spec import ClassifierSpec, own_name
-from ggl.config import CLIP, ORACLE_TEMPLATE, SAMPLE, SAMPLE_CLASSIFIER, RlConfig, SftConfig
+from ggl.config import CLIP, ORACLE_TEMPLATE, SAMPLE_CLASSIFIER, RlConfig, SftConfig
 from ggl.data.dataset import Loader, check_masks, typical_side
 from ggl.data.listing import Listing
 from ggl.data.names import prompts_for
-from ggl.data.readers.discover import discover
-from ggl.data.splits import check_trainable, for_training
+from ggl.data.readers.discover import read_data
+from ggl.data.splits import check_trainable, for_training, has_validation
 from ggl.editors.building import checked_prior
 from ggl.editors.choice import load_size
 from ggl.editors.configs import DiffusionConfig, EditorConfig
 from ggl.editors.diffusion import sampler_times
-from ggl.glasses.classifier_choice import choose_classifier
+from ggl.glasses.classifier_choice import choose_classifier, lender
 from ggl.glasses.file import GlassesFile
 from ggl.runtime import devices, distributed, runs
 from ggl.runtime.console import say
@@ -67,8 +67,7 @@ def assemble(
     # 1. Decide what to train, and find every mistake that needs no weights.
     if on_sample := dataset.data is None and listing is None:
         say("No --data: using the bundled sample and small models. A demonstration, no benchmark.")
-    listing = listing or discover(dataset.data or SAMPLE, dataset.class_names, dataset.download)
-    say(f"data: {listing}")
+    listing = read_data(dataset, listing)
     init, signal = read_init(config.weights.init, config.edit, folder), _signal(config)
     spec, positions = _classifier_spec(config, listing, init, network, on_sample)
     split = for_training(listing, run.validation_size)
@@ -78,7 +77,9 @@ def assemble(
     _check_editor(config, edit, init)
     if not (folder / runs.CONFIG).exists():
         check_flags_take_effect(config, edit, spec, init is not None, on_crops)
-    sets = checked_sets(listing, split, dataset.skip_unreadable)
+        if has_validation(listing) and not dataset.group_copies:
+            raise UserError("--no-group-copies would have no effect: the data is split; drop it")
+    sets = checked_sets(listing, run.validation_size, dataset)
     if config.masks and "camouflage" not in config.damage.degrade:
         check_masks(sets.train.items)
     checkpoint = read_checkpoint(folder, sets.fingerprint)
@@ -139,7 +140,7 @@ def assemble(
     glasses = GlassesFile(
         edit,
         classifier=spec,
-        seen=seen_images(sets, split.reserved > 0, init),
+        seen=seen_images(sets.seen, [init, lender(config.model.classifier, spec)]),
         training=provenance(config, on_sample),
     )
 

@@ -11,6 +11,7 @@ from ggl.data.readers.folders import file_item, image_files, subfolders
 _CAMOUFLAGED = re.compile(r"COD10K-CAM-\d+-[A-Za-z]+-\d+-([A-Za-z]+)-\d+\.", re.IGNORECASE)
 _MASK_FOLDER = re.compile(r"gt($|_)|(edge|mask|instance|annotation)s?$", re.IGNORECASE)
 _DEPTH = 6
+_OFFICIAL = {"train": 3040, "test": 2026}
 
 
 def _folders(root: Path, depth: int = _DEPTH) -> list[Path]:
@@ -48,6 +49,8 @@ def cod10k(root: Path) -> Listing | None:
             listing.skipped["maps and copies"] += len(paths) - 1
     if not listing.splits:
         return None
+    if {split: len(items) for split, items in listing.splits.items()} != _OFFICIAL:
+        listing.kind += " (not the official 3,040 training and 2,026 test images)"
     # The official lists name all 69 classes, even where only some images are present.
     for names in (path for folder in folders for path in folder.glob("CAM_*.txt")):
         listing.names |= {name: name for name in _CAMOUFLAGED.findall(names.read_text("latin-1"))}

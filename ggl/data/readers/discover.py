@@ -1,18 +1,22 @@
 """Recognise a data set from its path alone."""
 
+from dataclasses import replace
 from pathlib import Path
 
+from ggl.config import SAMPLE, DataOptions
+from ggl.data.images import check_depth_is_used
 from ggl.data.listing import Listing
 from ggl.data.names import default_name
 from ggl.data.readers import arrays, folders
 from ggl.data.readers.cod10k import cod10k
+from ggl.data.readers.label_files import label_file, labelled_by_file
 from ggl.data.readers.name_files import names_from_file
-from ggl.data.readers.tables import csv_table
+from ggl.runtime.console import say
 from ggl.runtime.errors import UserError
 
 
 def _recognise(path: Path) -> Listing:
-    listing = csv_table(path) or arrays.cifar_c(path) or arrays.npz_files(path)
+    listing = labelled_by_file(path) or arrays.cifar_c(path) or arrays.npz_files(path)
     if listing:
         return listing
     if path.is_file():
@@ -20,10 +24,10 @@ def _recognise(path: Path) -> Listing:
     for reader in (arrays.mnist, arrays.cifar10, folders.corruption_folders, cod10k):
         if listing := reader(path):
             return listing
-    children = folders.subfolders(path)
+    children = folders.data_folders(path)
     if len(children) == 1 and not folders.split_named(children[0].name):
         wrapped = children[0]  # an archive unpacked into a folder of its own
-        if folders.subfolders(wrapped) or any(wrapped.glob("*.np[yz]")):
+        if folders.subfolders(wrapped) or any(wrapped.glob("*.np[yz]")) or label_file(wrapped):
             return _recognise(wrapped)
     return folders.class_folders(path)
 
@@ -37,7 +41,9 @@ def _check_splits_agree(listing: Listing) -> None:
             raise UserError(f"the splits spell a class as both {other} and {label}; rename one")
 
 
-def discover(path: Path, class_names: Path | None = None, download: bool = False) -> Listing:
+def discover(
+    path: Path, class_names: Path | None = None, download: bool = False, depth: int | None = None
+) -> Listing:
     if download:
         arrays.download(path)
     if not path.exists():
@@ -51,4 +57,17 @@ def discover(path: Path, class_names: Path | None = None, download: bool = False
     _check_splits_agree(listing)
     if class_names:
         listing.names |= names_from_file(class_names, [label.id for label in listing.classes])
+    for items in listing.splits.values() if depth else ():
+        items[:] = [replace(item, depth=depth) for item in items]
+    return listing
+
+
+def read_data(options: DataOptions, own: Listing | None = None) -> Listing:
+    """A command's data, announced: a program's `own`, or --data, or else the bundled sample."""
+    path, depth = options.data or SAMPLE, options.bit_depth
+    listing = own or discover(path, options.class_names, options.download, depth)
+    say(f"data: {listing}")
+    if depth:
+        items = (item for split in listing.splits.values() for item in split)
+        check_depth_is_used(item.path for item in items if item.array is None)
     return listing

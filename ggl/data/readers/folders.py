@@ -3,17 +3,22 @@
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 
 from ggl.data.corruptions import CORRUPTIONS
 from ggl.data.images import SUFFIXES
 from ggl.data.listing import Item, Listing, split_named
 from ggl.runtime.errors import UserError
+from ggl.runtime.runs import METRICS
 from ggl.runtime.seeds import digest
 
 _JUNK = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
 _MASKS = "masks"
+_DOUBTFUL = {_MASKS, "edited", "runs", "results"}
+_UNLABELLED = {"images", "unknown", "unlabeled", "unlabelled", "test"}
+_EDITS = ".ggl-edit.jsonl"
 _SEVERITIES = {"1", "2", "3", "4", "5"}
 
 
@@ -21,9 +26,18 @@ def _is_junk(name: str) -> bool:
     return name.startswith(".") or name.lower() in _JUNK
 
 
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    """A link that leads nowhere, or back to a folder above it, is none."""
+    if not entry.is_symlink():
+        return entry.is_dir()
+    return os.path.isdir(entry) and not Path(entry).parent.resolve().is_relative_to(
+        os.path.realpath(entry)
+    )
+
+
 def subfolders(folder: Path) -> list[Path]:
     with os.scandir(folder) as entries:
-        return sorted(Path(e.path) for e in entries if e.is_dir() and not _is_junk(e.name))
+        return sorted(Path(e.path) for e in entries if _is_folder(e) and not _is_junk(e.name))
 
 
 def image_files(folder: Path, skipped: Counter[str], deep: bool = True) -> Iterator[str]:
@@ -32,7 +46,7 @@ def image_files(folder: Path, skipped: Counter[str], deep: bool = True) -> Itera
     for entry in entries:
         if _is_junk(entry.name):
             skipped["hidden or system files"] += 1
-        elif entry.is_dir():
+        elif _is_folder(entry):
             yield from image_files(Path(entry.path), skipped) if deep else ()
         elif entry.name.lower().endswith(SUFFIXES):
             yield entry.path
@@ -40,24 +54,98 @@ def image_files(folder: Path, skipped: Counter[str], deep: bool = True) -> Itera
             skipped[f"{os.path.splitext(entry.name)[1].lower() or 'other'} files"] += 1
 
 
-def file_item(path: str, label: str, mask: str = "") -> Item:
-    # The size keeps apart the many cat/1.jpg of this world, and survives moving the data.
-    source = digest(label, os.path.basename(path), os.path.getsize(path))
-    return Item(path, label, source, mask=mask)
+def image_finder(table: Path) -> Callable[[str], list[str]]:
+    """From a table's cell to the files that it may mean: a path, or else a bare name nearby."""
+
+    @cache
+    def by_name() -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        is_test = "test" in table.stem.lower()  # Kaggle's train/ and test/ may share names
+        inner = [f for f in subfolders(table.parent) if is_test or split_named(f.name) != "test"]
+        own = [f for f in inner if (split_named(f.name) or "") == split_named(table.stem)]
+        paths = [path for folder in own or inner for path in image_files(folder, Counter())]
+        for path in (*image_files(table.parent, Counter(), deep=False), *paths):
+            for name in (Path(path).name, Path(path).stem):
+                found.setdefault(name, []).append(path)
+        return found
+
+    def find(cell: str) -> list[str]:
+        path = os.path.normpath(table.parent / cell.replace("\\", "/"))
+        if os.path.lexists(path) and not os.path.isdir(path):
+            return [path]
+        return by_name().get(cell) or [path + s for s in SUFFIXES if os.path.isfile(path + s)]
+
+    return find
 
 
-def _by_class(root: Path, skipped: Counter[str]) -> Iterator[tuple[str, str]]:
-    folders = subfolders(root)
-    if not folders:
+def file_item(path: str, label: str, mask: str = "", folder: str = "") -> Item:
+    size = os.path.getsize(path) if os.path.exists(path) else 0  # decoding names a dangling link
+    return Item(path, label, digest(label, os.path.basename(path), size), mask=mask, folder=folder)
+
+
+def _is_output(folder: Path) -> bool:
+    """A run, a sweep or a report; or a folder that holds only those, as runs/ does."""
+    names = set(os.listdir(folder))
+    if names & {METRICS, "sweep.csv"}:
+        return True
+    if any(name.lower().endswith(SUFFIXES) for name in names):
+        return False
+    inner = subfolders(folder)
+    is_ours = inner or names & {".lock", ".ggl-lock", "results.json"} or folder.name in _DOUBTFUL
+    return bool(is_ours) and all(map(_is_output, inner))
+
+
+def data_folders(root: Path) -> list[Path]:
+    return [folder for folder in subfolders(root) if not _is_output(folder)]
+
+
+def is_unlabelled(folder: Path) -> bool:
+    """Whether its images are loose, or in one folder that only pretends to be a class."""
+    names = [child.name.lower() for child in data_folders(folder)]
+    return not names or (len(names) == 1 and names[0] in _UNLABELLED)
+
+
+def _class_folders(root: Path, skipped: Counter[str]) -> list[Path]:
+    folders = data_folders(root)
+    if outputs := len(subfolders(root)) - len(folders):
+        skipped["folders of ggl's output"] += outputs
+    if is_unlabelled(root):
         raise UserError(f"{root} has no class folders; lay images out as CLASS/IMAGE or give a CSV")
+    names = {folder.name for folder in folders}
+    if _MASKS in names and names & {child.name for child in subfolders(root / _MASKS)}:
+        folders.remove(root / _MASKS)
+    for folder in (folder for folder in folders if folder.name in _DOUBTFUL):
+        raise UserError(
+            f"{folder} doesn't look like a class; move it out of the data or, "
+            f"if it is one, rename it {folder.name.title()}"
+        )
+    if 0 < len(edits := [f for f in folders if (f / _EDITS).exists()]) < len(folders):
+        raise UserError(
+            f"{edits[0]} holds edited images; move it out of the data or, "
+            f"if it is a class, delete its {_EDITS}"
+        )
+    return folders
+
+
+def _by_class(root: Path, skipped: Counter[str]) -> Iterator[tuple[str, str, str]]:
+    """Each image's path, its label, and the folder inside its class that it belongs to."""
+    if (annotations := root / "val_annotations.txt").is_file() and is_unlabelled(root):
+        lines = [line.split() for line in annotations.read_text("latin-1").splitlines()]
+        yield from ((str(root / "images" / c[0]), c[1], "") for c in lines if len(c) > 1)
+        return  # as Tiny-ImageNet labels its val folder
+    paths = {folder: list(image_files(folder, skipped)) for folder in _class_folders(root, skipped)}
     if loose := sum(1 for _ in image_files(root, skipped, deep=False)):
         skipped["images outside any class folder"] += loose
-    for folder in folders:
-        paths = list(image_files(folder, skipped))
-        if not paths:
-            raise UserError(f"class folder {folder} has no images; add some or remove the folder")
+    for folder in (folder for folder, own in paths.items() if not own):
+        raise UserError(f"class folder {folder} has no images; add some or remove the folder")
+    # Levels at which no class branches, such as CLASS/images, group nothing.
+    parents = [{os.path.dirname(path) for path in own} for own in paths.values()]
+    depth = min(os.path.commonpath(list(own)).count(os.sep) for own in parents) + 2
+    for folder, own in paths.items():
         label = unicodedata.normalize("NFC", folder.name)
-        yield from ((path, label) for path in paths)
+        for path in own:
+            *above, _ = path.split(os.sep, depth)
+            yield path, label, os.sep.join(above) if len(above) == depth else ""
 
 
 def _mask_of(path: str, root: Path) -> str:
@@ -67,20 +155,20 @@ def _mask_of(path: str, root: Path) -> str:
 
 def class_folders(root: Path) -> Listing:
     listing = Listing("class folders", {})
-    children = subfolders(root)
+    children = data_folders(root)
     splits = [(split, child) for child in children if (split := split_named(child.name))]
-    if not any(subfolders(child) for _, child in splits) and len(splits) < max(1, len(children)):
+    if not splits or (len(splits) == 1 < len(children) and not subfolders(splits[0][1])):
         splits = [(split_named(root.name) or "all", root)]  # "train" may be a vehicle
-    elif others := len(children) - len(splits) - (root / _MASKS).is_dir():
+    elif others := len(children) - len(splits) - (root / _MASKS in children):
         listing.skipped["folders beside the splits"] = others
     for split, folder in splits:
-        if split == "test" and len(splits) > 1 and not subfolders(folder):
+        if split == "test" and len(splits) > 1 and is_unlabelled(folder):
             listing.skipped["test folder without classes"] = 1
             continue
-        has_masks = folder != root and (root / _MASKS).is_dir()
-        for path, label in _by_class(folder, listing.skipped):
+        has_masks = (root / _MASKS).is_dir()
+        for path, label, inner in _by_class(folder, listing.skipped):
             mask = _mask_of(path, root) if has_masks else ""
-            listing.splits.setdefault(split, []).append(file_item(path, label, mask))
+            listing.splits.setdefault(split, []).append(file_item(path, label, mask, inner))
     return listing
 
 
@@ -103,7 +191,7 @@ def corruption_folders(root: Path) -> Listing | None:
     listing = Listing("corruption benchmark", {"all": []})
     for folder in folders:
         corruption, severity = folder.parent.name, int(folder.name)
-        for path, label in _by_class(folder, listing.skipped):
+        for path, label, _ in _by_class(folder, listing.skipped):
             stem = os.path.splitext(os.path.basename(path))[0]
             source = digest(label, int(stem) if stem.isdecimal() else stem)
             listing.splits["all"].append(Item(path, label, source, corruption, severity))

@@ -1,7 +1,5 @@
 """Class-name files: a table of ids and names, a list of names, or the same as JSON."""
 
-import csv
-import io
 import json
 import re
 from collections.abc import Sequence
@@ -9,11 +7,11 @@ from pathlib import Path
 
 from ggl.data.listing import class_key
 from ggl.data.names import WORDNET_ID
-from ggl.data.readers.tables import heading, read_text, tidy
+from ggl.data.readers.text import heading, read_table, read_text, tidy
 from ggl.runtime.errors import UserError
 
-_NAME_HEADINGS = ("name", "classname", "labelname", "description", "label", "class")
-_ID_HEADINGS = ("id", "classid", "labelid", "wnid", "folder", "index", "label", "class", "")
+_NAME_HEADINGS = ("name", "classname", "labelname", "description", "label", "class", "category")
+_ROW_NUMBERS = ("", "index", "unnamed0")  # pandas adds them, so any other ids come first
 _PAIR = re.compile(r"""["']?([^\s,;:=|"']+)["']?(\s*[\s,;:=|]\s*)(.+)""")
 
 Pairs = list[tuple[str, str]]
@@ -35,17 +33,25 @@ def _from_json(path: Path, text: str) -> Pairs | list[str]:
     return list(found.items()) if isinstance(found, dict) else names
 
 
-def _under_headings(text: str) -> Pairs:
-    """The id and name columns of a table that has both, in any order and among any others."""
-    for delimiter in "\t;,|":
-        rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        for row in rows:
-            heads = [heading(cell) for cell in row]
-            name = next((heads.index(h) for h in _NAME_HEADINGS if h in heads), None)
-            ids = [heads.index(h) for h in _ID_HEADINGS if h in heads and heads.index(h) != name]
-            if name is not None and ids:
-                return [(r[ids[0]], r[name]) for r in rows if len(r) > max(ids[0], name)]
-    return []
+def _under_headings(path: Path, wanted: set[str]) -> Pairs:
+    """The names of a headed table, each with its id from the column that holds the data's ids."""
+
+    def is_header(cells: list[str]) -> bool:
+        is_named = any(heading(cell) in _NAME_HEADINGS for cell in cells)
+        return is_named and len(cells) > 1 and class_key(tidy(cells[0])) not in wanted
+
+    if not (table := read_table(path, is_header)[1]):
+        return []
+    heads = [heading(cell) for cell in table[0][1]]
+    rows = [cells + [""] * len(heads) for _, cells in table[1:]]
+    name = next(heads.index(head) for head in _NAME_HEADINGS if head in heads)
+    columns = {i: tuple(class_key(tidy(row[i])) for row in rows) for i in range(len(heads))}
+    ids = [i for i, cells in columns.items() if i != name and wanted & set(cells)]
+    ids = [i for i in ids if heads[i] not in _ROW_NUMBERS] or ids
+    ids = [i for i in ids if wanted <= set(columns[i])] or ids
+    if len({columns[i] for i in ids}) > 1:
+        raise UserError(f"can't tell which column of {path} holds the ids; keep only id and name")
+    return [(row[ids[0]], row[name]) for row in rows] if ids else []
 
 
 def _from_lines(path: Path, text: str, wanted: set[str]) -> Pairs | list[str]:
@@ -75,13 +81,10 @@ def names_from_file(path: Path, ids: Sequence[str]) -> dict[str, str]:
     if not path.is_file():
         raise UserError(f"--class-names {path} does not exist; check the path")
     text, by_key = read_text(path), {class_key(label): label for label in ids}
-    try:
-        if path.suffix.lower() == ".json":
-            entries = _from_json(path, text)
-        else:
-            entries = _under_headings(text) or _from_lines(path, text, set(by_key))
-    except csv.Error as error:
-        raise UserError(f"can't read {path} ({error}); fix its quotes") from error
+    if path.suffix.lower() == ".json":
+        entries = _from_json(path, text)
+    else:
+        entries = _under_headings(path, set(by_key)) or _from_lines(path, text, set(by_key))
     pairs = [entry for entry in entries if isinstance(entry, tuple)]
     if not pairs:
         if len(entries) != len(ids):
