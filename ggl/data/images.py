@@ -36,7 +36,7 @@ def _identified(path: str) -> ImageFile:
 
 
 @contextmanager
-def _opened(path: str) -> Iterator[ImageFile]:
+def opened(path: str) -> Iterator[ImageFile]:
     try:
         with _identified(path) as image:
             if image.width * image.height > MAX_PIXELS:
@@ -63,7 +63,7 @@ def _low_bytes(path: str) -> np.ndarray:
             return swapped(args[0]), *args[1:]
         return args[:-1] + other[args[-1]]
 
-    with _opened(path) as image:
+    with opened(path) as image:
         image.tile = [tile._replace(args=swapped(tile.args)) for tile in image.tile]
         ImageOps.exif_transpose(image, in_place=True)
         return np.asarray(image)
@@ -103,7 +103,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
 
 def check_depth_is_used(paths: Iterable[str]) -> None:
     for path in paths:
-        with suppress(UserError), _opened(path) as image:
+        with suppress(UserError), opened(path) as image:
             if _is_deep(image):
                 return
     raise UserError("--bit-depth would have no effect: no image is a 16-bit file; drop it")
@@ -111,12 +111,12 @@ def check_depth_is_used(paths: Iterable[str]) -> None:
 
 def stored_size(path: str) -> tuple[int, int]:
     """From the header alone, so before any EXIF rotation."""
-    with _opened(path) as image:
+    with opened(path) as image:
         return image.size
 
 
 def open_image(path: str, depth: int | None = None) -> Image.Image:
-    with _opened(path) as image:
+    with opened(path) as image:
         is_deep = _is_deep(image)  # loading forgets it
         ImageOps.exif_transpose(image, in_place=True)
         return to_rgb(_eight_bit(image, path, depth) if is_deep else image)
@@ -124,7 +124,7 @@ def open_image(path: str, depth: int | None = None) -> Image.Image:
 
 def open_mask(path: str) -> np.ndarray:
     """True where the picture is white, or where its pixels are 1 if they are all 0 or 1."""
-    with _opened(path) as image:
+    with opened(path) as image:
         is_clear = (
             image.has_transparency_data and np.array(image.convert("RGBA"))[..., 3].min() < 255
         )

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from ggl.data.dataset import as_pixels
-from ggl.data.images import _opened, to_rgb
+from ggl.data.images import opened, to_rgb
 from ggl.runtime.files import replacing
 
 _MOST_CELLS = 100
@@ -47,7 +47,7 @@ def is_grey(image: Image.Image) -> bool:
 def save_edit(path: Path, edited: Image.Image, original: Path, was_grey: bool) -> None:
     """With no tint if the original had none, and with its alpha and its colour profile."""
     edited = edited.convert("L") if was_grey else edited
-    with _opened(str(original)) as source:
+    with opened(str(original)) as source:
         mode = "L" if Image.getmodebase(source.mode) == "L" else "RGB"
         profile = source.info.get("icc_profile") or b""
         fits = profile[16:20] == (b"GRAY" if mode == "L" else b"RGB ")  # a CMYK one would mislead
