@@ -179,15 +179,18 @@ def test_a_failure_names_only_flags_that_the_command_has(command, capsys, monkey
         assert set(re.findall(r"--[a-z-]+", capsys.readouterr().err)) <= known
 
 
-def test_a_shared_mistake_names_only_flags_that_the_command_has(refused, run, clip, capsys):
+def test_a_shared_mistake_names_only_flags_that_the_command_has(refused, run, clip, vit, capsys):
     shutil.copytree(run, "unfinished", ignore=shutil.ignore_patterns("adapter.*"))
     glasses = read_glasses(run)
     replace(glasses, config=replace(glasses.config, steps=10**6)).save(Path("endless"))
     tiny.picture(Path("a.png"))
+    Path("judge.py").write_text("def broken(x): 1 / 0")
     tiny.class_folders(Path("benchmark/fog/5"), each=1, classes="012")
     for command in (
         "edit unfinished a.png --out out",
         "predict endless a.png",
+        f"probe-bias mnist --classifier hf:{vit} --attributes thin bold --out out",
+        f"predict {run} a.png --classifier judge.py:broken",
         f"reproduce cifar10-c --data benchmark --classifier clip:{clip} --out out",
     ):
         named = set(re.findall(r"--[a-z-]+", refused(command)))

@@ -14,7 +14,7 @@ from ggl.classifiers.spec import ClassifierSpec
 from ggl.classifiers.stages import found_stages
 from ggl.nets.weights import place
 from ggl.runtime.compiling import Compiler
-from ggl.runtime.errors import UserError
+from ggl.runtime.errors import ClassError, UserError
 
 
 class Classifier:
@@ -118,7 +118,7 @@ def _check_prompts_differ(spec: ClassifierSpec, embeddings: Tensor) -> None:
         same = (embeddings[:index] - embedding).norm(dim=1) <= 1e-5 * embedding.norm()
         if same.any():
             first, second = spec.classes[int(same.int().argmax())], spec.classes[index]
-            raise UserError(
+            raise ClassError(
                 f"classes '{first.id}' and '{second.id}' make the same prompt for {spec.name} "
                 f"('{spec.prompts[index]}'); merge them, or name them apart with --class-names"
             )

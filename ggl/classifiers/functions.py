@@ -33,8 +33,8 @@ def _blamed(name: str, doing: str = "on a batch") -> Iterator[None]:
         yield
     except (Exception, SystemExit) as error:
         raise UserError(
-            f"{name} failed {doing} with {type(error).__name__}: {error}; mend it and run again, "
-            "with --resume if training had begun"
+            f"{name} failed {doing} with {type(error).__name__}: {error}; mend it, then run "
+            "the command again, or resume the run if training had begun"
         ) from error
 
 

@@ -10,7 +10,7 @@ from ggl.classifiers.labels import BACKGROUND, head_labels
 from ggl.classifiers.spec import ClassifierSpec
 from ggl.data.listing import Class
 from ggl.data.names import WORDNET_ID, match_classes
-from ggl.runtime.errors import UserError
+from ggl.runtime.errors import ClassError, UserError
 
 _RULED_OUT = -1e4  # finite, so that logits can still be mixed
 _NUMBERS = re.compile(r"\d+(-\d+)?(\s+\d+(-\d+)?)*")
@@ -58,12 +58,12 @@ def _tie(spec: ClassifierSpec, head: Sequence[Class]) -> list[tuple[str, list[in
         elif label.id in found:
             logits.append((str(label), [found[label.id]]))
         elif spec.is_users_code:
-            raise UserError(
+            raise ClassError(
                 f"{spec.name} returns {len(head):,} scores for {len(spec.classes):,} classes, and "
                 f"nothing says which is '{label}'; return one a class, or {_REMEDY}"
             )
         else:
-            raise UserError(
+            raise ClassError(
                 f"{spec.name} has no output for class '{label}', or several; rename it with "
                 f"--class-names, {_REMEDY}, or use probe:{spec.model}"
             )
@@ -71,7 +71,7 @@ def _tie(spec: ClassifierSpec, head: Sequence[Class]) -> list[tuple[str, list[in
     owners: dict[int, str] = {}
     for name, outputs in logits:
         if shared := owners.keys() & outputs:
-            raise UserError(
+            raise ClassError(
                 f"'{owners[min(shared)]}' and '{name}' both have output {min(shared)} of "
                 f"{spec.name}; merge or rename them, or {_REMEDY}"
             )

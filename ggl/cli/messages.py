@@ -2,7 +2,7 @@
 
 import errno
 
-from ggl.runtime.errors import UserError
+from ggl.runtime.errors import ClassError, UserError
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
 _KEPT = "saved work is kept"
@@ -12,6 +12,11 @@ _LESS_MEMORY = {
     "reproduce sample probe-bias": "lower --micro-batch",
     "train-prior": "start again with a lower --batch or --size",
     "edit predict": "close other programs, or shrink the largest images",
+}
+_OTHER_CLASSES = {
+    "predict": "choose another --classifier",
+    "probe-bias": "change the --attributes, or choose another --classifier",
+    "reproduce": "name the classes with --class-names, or choose another --classifier",
 }
 
 
@@ -24,6 +29,8 @@ def stopped(command: str) -> str:
 
 def explained(error: Exception, command: str) -> str | None:
     """A line for the user, or None for a fault of ours, which deserves its traceback."""
+    if isinstance(error, ClassError) and command in _OTHER_CLASSES:
+        return f"{str(error).rpartition('; ')[0]}; {_OTHER_CLASSES[command]}"
     if isinstance(error, UserError):
         return str(error)
     if isinstance(error, MemoryError) or (

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from ggl.data.listing import Class, class_key
-from ggl.runtime.errors import UserError
+from ggl.runtime.errors import ClassError
 
 WORDNET_ID = re.compile(r"n\d{8}")
 
@@ -55,7 +55,7 @@ def prompts_for(classes: Sequence[Class], template: str) -> list[str]:
     namesakes, prompts = _namesakes(classes), []
     for label, name in classes:
         if name is None:
-            raise UserError(
+            raise ClassError(
                 f"class {label} has no name for a prompt; give --class-names FILE, "
                 "or classes= with a Dataset"
             )
