@@ -119,6 +119,12 @@ def test_a_set_that_lacks_a_class_is_matched_by_the_runs_names(metrics):
         library.train_rl(train, perfect, validation=ImageFolder(other), **QUICK)
 
 
+def test_a_run_with_another_classifier_names_a_functions_outputs(vit):
+    run = library.train_sft(folders("a", {"ant": 0, "bee": 1, "cow": 2}), f"probe:{vit}", **QUICK)
+    assert top1(run, folders("bb", {"bee": 1, "cow": 2}), perfect) == 100
+    assert library.load(run, classifier=perfect).classes == ["ant", "bee", "cow"]
+
+
 def test_a_bare_label_is_the_output_of_that_number():
     images = torch.eye(3).view(3, 3, 1, 1).repeat(2, 1, 16, 16) * (0.8 + torch.rand(6, 1, 1, 1) / 5)
     labels = torch.arange(6) % 3
@@ -156,7 +162,7 @@ def test_an_npz_with_two_possible_orders_is_refused():
     ],
 )
 def test_a_perfect_imagenet_head_is_perfect(subset, first, spelling):
-    numbers = (0, 517, 134)
+    numbers = (78, 517, 134)  # "78" is also a name, of a gramophone record
     head = perfect_head(
         first + getattr(info(subset), spelling)(), [len(first) + n for n in numbers]
     )
@@ -296,6 +302,11 @@ def test_predict_gives_the_heads_own_name_for_a_class_that_training_lacked(ggl, 
     assert " jay " in capsys.readouterr().out
 
 
+def test_predict_names_no_flag_that_it_lacks(refused, vit):
+    line = refused(f"predict photos --classifier hf:{vit}", folders("a", {"a": 0}, 1))
+    assert "'tench'" in line and "--class-" not in line
+
+
 def test_a_mended_function_reuses_nothing(ggl, refused, rows, monkeypatch):
     monkeypatch.setattr(Scorer, "chunk", 4)
     code = """calls = []
@@ -364,7 +375,9 @@ def test_a_class_with_several_outputs_scores_their_log_sum_exp(vit):
     Path("outputs.txt").write_text("# two outputs each\nwarm: crimson, 0\ncool: 2-3\n")
     data, images = folders("a", {"warm": 0, "cool": 2}), torch.rand(4, 3, 16, 16)
     run = library.train_sft(data, f"hf:{vit}", class_outputs="outputs.txt", **QUICK)
-    Path("outputs.txt").unlink()  # the run keeps it
+    Path("outputs.txt").write_text("warm: 0\ncool: 1")  # the run keeps its own
+    with pytest.raises(UserError, match="differ"):
+        library.train_sft(data, out=run, resume=True, updates=2)
     glasses = library.load(run, "cpu", torch.float32)
     expected = load(f"hf:{vit}", [])(images).view(4, 2, 2).logsumexp(2).flip(1)
     assert glasses.classes == ["cool", "warm"]

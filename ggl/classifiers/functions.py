@@ -114,18 +114,19 @@ def reward_function(name: str) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
 
 def _label_logits(spec: ClassifierSpec, labels: list[Any]) -> Tensor:
     """From one label an image. A number is the class of that id, or else at that place."""
+    classes = spec.classes or spec.run_classes
     answers = [Class(text, None) for text in set(labels) if isinstance(text, str)]
-    places: dict[object, int] = dict(match_classes(answers, spec.classes).items())
+    places: dict[object, int] = dict(match_classes(answers, classes).items())
     if spec.is_numbered or not spec.outputs:
-        numbered = all(label.id.isdecimal() for label in spec.classes)
-        places |= {int(label.id) if numbered else i: i for i, label in enumerate(spec.classes)}
+        numbered = all(label.id.isdecimal() for label in classes)
+        places |= {int(label.id) if numbered else i: i for i, label in enumerate(classes)}
     if unknown := [label for label in labels if label not in places]:
         raise UserError(
             f"{spec.name} returned the label {unknown[0]!r}, which is no class of the data; "
             "return class names, or a score for each of its outputs"
         )
     chosen = torch.tensor([places[label] for label in labels])
-    return _LABEL_LOGIT * nn.functional.one_hot(chosen, len(spec.classes)).float()
+    return _LABEL_LOGIT * nn.functional.one_hot(chosen, len(classes)).float()
 
 
 def as_logits(answer: object, count: int, outputs: Outputs) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ggl.classifiers.backbones import model_config
 from ggl.data.listing import Class
 from ggl.data.names import WORDNET_ID, imagenet_info, spellings, synset
+from ggl.runtime.errors import UserError
 
 # TensorFlow's ImageNet heads have this output first. ImageNet's class numbers don't count it.
 BACKGROUND = Class("(background)", "background")
@@ -50,12 +51,15 @@ def pretrained_labels(name: str) -> list[Class]:
     config = model_config(name)
     if "architecture" in config:  # timm's
         config = config.get("pretrained_cfg", {}) | config
-        listed, count = config.get("label_names") or config.get("labels"), config.get("num_classes")
+        listed = config.get("label_names") or config.get("labels")
+        count = config.get("num_classes", 1000)
     else:
         listed, count = config.get("id2label"), config.get("num_labels", 2)
     pairs = listed.items() if isinstance(listed, dict) else enumerate(listed or ())
     names = {int(i): str(text) for i, text in pairs if text != f"LABEL_{i}"}
-    count = len(config.get("id2label") or ()) or count or 1000
+    count = len(config.get("id2label") or ()) or count
+    if not count:
+        raise UserError(f"{name} has no head; fit one with probe:{name}")
     descriptions = config.get("label_descriptions") or {}
     return [
         Class(label.id if WORDNET_ID.fullmatch(label.id) else names[i], descriptions[names[i]])

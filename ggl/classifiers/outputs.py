@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 
 from torch import Tensor
 
@@ -38,7 +37,7 @@ def _listed(spec: ClassifierSpec, head: Sequence[Class], text: str) -> list[int]
 
 def _numbered(classes: Sequence[Class], head: Sequence[Class]) -> dict[str, int]:
     """A bare number counts a pretrained head's classes, unless their names are numbers too."""
-    if any(str(label).isdecimal() for label in head):
+    if any(str(label).isdecimal() or label.id.isdecimal() for label in head):
         return {}
     first, has_names = int(head[0].id == BACKGROUND.id), any(label.name for label in head)
     numbers = [c.id for c in classes if c.id.isdecimal() and not (c.name and has_names)]
@@ -49,8 +48,8 @@ def _tie(spec: ClassifierSpec, head: Sequence[Class]) -> list[tuple[str, list[in
     """Each logit's name and outputs: the classes first, then whatever else the head knows."""
     stated = [(name, _listed(spec, head, text)) for name, text in spec.outputs.items()]
     lines = match_classes(spec.classes, [Class(name, None) for name in spec.outputs])
-    found = {} if spec.is_users_code else _numbered(spec.classes, head)
-    found |= match_classes(spec.classes, head, synonyms=True)
+    found = match_classes(spec.classes, head, synonyms=True)
+    found |= {} if spec.is_users_code else _numbered(spec.classes, head)  # "78" is a record too
     logits = []
     for label in spec.classes:
         if label.id in lines:
@@ -92,7 +91,7 @@ class Outputs:
 
     def __init__(self, spec: ClassifierSpec, head: Sequence[Class] = ()) -> None:
         self.spec, self.width = spec, len(head)
-        self.names = [str(label) for label in spec.classes]  # of the logits
+        self.names = [str(label) for label in spec.classes or spec.run_classes]  # of the logits
         self._columns = [[place] for place in range(len(spec.classes))]
         self._head = head
         if head:
@@ -103,9 +102,10 @@ class Outputs:
         self.names, self._columns = [name for name, _ in logits], [each for _, each in logits]
 
     def _learn(self, width: int) -> None:
-        if width != len(self.spec.classes) or self.spec.outputs:
-            spec = replace(self.spec, classes=[]) if self.spec.is_guess else self.spec
-            self._set(_tie(spec, head_labels([None] * width)))
+        spec = self.spec
+        if width != len(spec.classes) or spec.outputs:
+            is_runs = width == len(spec.run_classes) and not spec.outputs
+            self._set(_tie(spec, spec.run_classes if is_runs else head_labels([None] * width)))
         self.width = width
 
     def __call__(self, scores: Tensor) -> Tensor:

@@ -20,7 +20,8 @@ class ClassifierSpec:
     from_file: bool = field(default=False, compare=False)  # a file may not name code to run
     outputs: dict[str, str] = field(default_factory=dict)  # --class-outputs, by class
     among: tuple[int, ...] = ()  # the places of the only classes that compete; or all answers do
-    is_guess: bool = False  # the classes are another classifier's, and hold only if they fit
+    # Of a run with another classifier. They name the outputs of the user's code if as many.
+    run_classes: tuple[Class, ...] = ()
     names: tuple[str, ...] = ()  # of all the logits, once the classifier has shown them
 
     def _part(self, index: int) -> str:

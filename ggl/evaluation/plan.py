@@ -138,6 +138,7 @@ def make_plan(
     choice = _classifier_choice(config.model, specs) if network is None else own_name(network)
     earlier = next((spec for spec in specs if spec.is_users_code or spec.has_own_head), None)
     spec, positions = choose_classifier(choice, listing, config.model, earlier)
+    spec = replace(spec, run_classes=tuple(specs[0].classes)) if specs else spec
     # A run's probe has met that run's images, whichever row it scores.
     owners = [f for f in glasses if f.classifier and f.classifier.probe is spec.probe]
     probe_saw = [file.seen for file in (*owners, lender(choice, spec)) if file and spec.probe]

@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from ggl.classifiers.classifier import Classifier, load_classifier
+from ggl.classifiers.outputs import Outputs
 from ggl.classifiers.spec import ClassifierSpec, own_name
 from ggl.config import ClassifierOptions, EditorOptions
 from ggl.data.dataset import as_pixels, content_id, image_tensor
@@ -135,9 +136,9 @@ class Glasses(nn.Module):
     @property
     def classes(self) -> list[str]:
         """The names of the logits that `classify` returns: the run's classes, then any others."""
-        if "_classifier" in vars(self) or (self.spec and self.spec.has_own_head):
+        if self.spec and (self.spec.has_own_head or "_classifier" in vars(self)):
             return self._classifier.outputs.names
-        return [str(label) for label in self.spec.classes] if self.spec else []
+        return Outputs(self.spec).names if self.spec else []
 
     def _logits(self, images: Tensor, original_too: bool) -> Tensor:
         if self.gate.kind == "always" and not original_too:
@@ -189,7 +190,7 @@ def _other_classifier(
     if spec.needs_fitting:
         raise UserError(f"{name} has no head yet; name a run that holds it, or drop it")
     if spec.is_users_code and not spec.from_file and not (own and own.is_users_code):
-        return replace(spec, is_guess=True)
+        return replace(spec, classes=[], run_classes=tuple(classes))  # its outputs keep their order
     return spec
 
 

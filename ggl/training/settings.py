@@ -24,7 +24,7 @@ _NO_LENGTH: Settings = dict.fromkeys(("minutes", "epochs", "updates"))
 # A resumed run may move to another machine, find its data elsewhere, or go on for longer.
 _MAY_CHANGE = {"out", "resume", "data", "class_names", "download", "skip_unreadable", *_NO_LENGTH}
 _MAY_CHANGE |= {"device", "precision", "compile", "micro_batch", "recompute", "checkpoint_minutes"}
-_MAY_CHANGE |= {"tensorboard", "dry_run", "queries", "bit_depth"}
+_MAY_CHANGE |= {"tensorboard", "dry_run", "queries", "bit_depth", "class_outputs"}
 
 
 def recipe_defaults(kind: type[T], recipe: str | None = None) -> T:

@@ -26,6 +26,7 @@ from ggl.runtime import devices, distributed, runs
 from ggl.runtime.console import say
 from ggl.runtime.errors import UserError
 from ggl.runtime.records import updated
+from ggl.runtime.seeds import digest
 from ggl.training.batches import Batches, checked_sets
 from ggl.training.checkpoint import read_checkpoint
 from ggl.training.contexts import Contexts, Oracle
@@ -82,7 +83,8 @@ def assemble(
     sets = checked_sets(listing, run.validation_size, dataset)
     if config.masks and "camouflage" not in config.damage.degrade:
         check_masks(sets.train.items)
-    checkpoint = read_checkpoint(folder, sets.fingerprint)
+    stated = digest(str(spec.outputs)) if config.model.class_outputs else 0  # labels too, in effect
+    checkpoint = read_checkpoint(folder, sets.fingerprint ^ stated)
     if run.resume and not checkpoint.weights and not run.dry_run:
         say(f"{folder} has no checkpoint yet, so the run starts from the beginning")
 
