@@ -13,7 +13,7 @@ from ggl.data.readers.own import OwnListing
 from ggl.data.readers.text import read_text, tidy
 from ggl.glasses.file import GlassesFile, read_glasses
 from ggl.runtime import runs
-from ggl.runtime.errors import UserError
+from ggl.runtime.errors import ClassError, UserError
 from ggl.runtime.hub import CLASSIFIER_NAME, absolute_classifier, same_model
 
 
@@ -90,7 +90,7 @@ def _check_places(classes: list[Class], positions: dict[str, int], among: tuple[
     for label in classes:
         if label.id not in positions or (among and positions[label.id] not in among):
             remedy = "--score-among" if among else "--classifier"
-            raise UserError(
+            raise ClassError(
                 f"the run doesn't know class '{label}'; remove or rename it, "
                 f"or pass {remedy} to start from the data's own classes"
             )
