@@ -29,6 +29,7 @@ def table(text, encoding="utf-8"):
         "sep=;\npath;label;;\nimg/a.png;café;;\nimg/b.png;7;;\n",
         'path,label,notes,dataset\nimg/a.png,café,"two\nlines, short",voc\nimg/b.png,7,5",voc',
         "filename, 7, café, label\nimg/a.png, 0, 1, 0\nimg/b.png, 1, 0, 0\n",
+        "filename,7,café,label,notes\nimg/a.png,0,1.0e+00,0,x\nimg/b.png,1,0,0,y\n",
         "id,label\na,café\nb,7\n",
         "image_id,label\na.png,café\nimg/b,7\n",
         "path,label\rimg/a.png,café\rimg/b.png,7\r",
@@ -115,6 +116,7 @@ def test_names_as_json(text):
         ("0,a,x\n1,b,y\n", "extra cells"),
         (",category_id,name\n0,1,a\n1,2,b\n", "class 0"),
         ("id,rank,name\n0,1,a\n1,0,b\n", "which column"),
+        ('0,"a\nb"\n1,c\n', "quotes"),
         ("0,a\n0,b\n1,c\n", "twice"),
     ],
 )

@@ -37,10 +37,9 @@ def _under_headings(path: Path, wanted: set[str]) -> Pairs:
     """The names of a headed table, each with its id from the column that holds the data's ids."""
 
     def is_header(cells: list[str]) -> bool:
-        is_named = any(heading(cell) in _NAME_HEADINGS for cell in cells)
-        return is_named and len(cells) > 1 and class_key(tidy(cells[0])) not in wanted
+        return len(cells) > 1 and any(heading(cell) in _NAME_HEADINGS for cell in cells)
 
-    if not (table := read_table(path, is_header)[1]):
+    if not (table := read_table(path, is_header)[1]) or table[0][1][0] in wanted:
         return []
     heads = [heading(cell) for cell in table[0][1]]
     rows = [cells + [""] * len(heads) for _, cells in table[1:]]
@@ -57,14 +56,11 @@ def _under_headings(path: Path, wanted: set[str]) -> Pairs:
 def _from_lines(path: Path, text: str, wanted: set[str]) -> Pairs | list[str]:
     lines = [line.strip(" \t,;") for line in text.splitlines()]
     lines = [line for line in lines if tidy(_unquoted(line)) and not line.startswith("#")]
-    pairs = []
-    for match in filter(None, map(_PAIR.fullmatch, lines)):
-        label, separator, name = match.groups()
-        if class_key(tidy(label)) in wanted:
-            if name == _unquoted(name) and any(d in separator and d in name for d in "\t;,|"):
-                raise UserError(f"{path} has extra cells in '{match[0]}'; head its columns id,name")
-            pairs.append((label, _unquoted(name)))
-    return pairs or [_unquoted(line) for line in lines]
+    found = [m for m in map(_PAIR.fullmatch, lines) if m and class_key(tidy(m[1])) in wanted]
+    for match in (match for match in found if match[3] == _unquoted(match[3])):
+        if match[3][0] == '"' or any(d in match[2] and d in match[3] for d in "\t;,|"):
+            raise UserError(f"{path} has extra cells or quotes in '{match[0]}'; write id,name")
+    return [(m[1], _unquoted(m[3])) for m in found] or [_unquoted(line) for line in lines]
 
 
 def _check_order(path: Path, pairs: Pairs) -> None:

@@ -1,6 +1,7 @@
 """A table of images and labels."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from ggl.data.images import SUFFIXES
@@ -35,16 +36,19 @@ def _columns(path: Path, heads: list[str], rows: Rows) -> tuple[int, list[int], 
         images = [i for i in named if i in images or not images][:1]
     others = [i for i, head in enumerate(heads) if head and i not in images]
 
-    def is_split(i: int) -> bool:
-        share = sum(bool(split_named(cell)) for cell in columns[i]) / max(len(columns[i]), 2)
-        least = 0.5 if len(others) > 1 else 1  # a lone column may hold buses and trains
-        return heads[i] not in _LABEL_HEADERS and share >= least
+    def share(i: int, holds: Callable[[str], object]) -> float:
+        return sum(bool(holds(cell)) for cell in columns[i]) / max(len(columns[i]), 1)
 
-    splits = [i for i in others if _SPLIT_HEADER.fullmatch(heads[i]) or is_split(i)]
+    least = 0.5 if len(others) > 1 else 1  # a lone column may hold buses and trains
+    splits = [
+        i for i in others if heads[i] not in _LABEL_HEADERS and share(i, split_named) >= least
+    ]
+    splits = [i for i in others if i in splits or _SPLIT_HEADER.fullmatch(heads[i])]
     others = [i for i in others if i not in splits]
-    is_one_hot = all(columns[i] and {*map(tidy, columns[i])} <= {"0", "1"} for i in others)
-    named = [i for i in others if heads[i] in _LABEL_HEADERS and not is_one_hot]
-    labels = [i for i in named if heads[i] == "label"] or named or others
+    bits = [i for i in others if share(i, lambda cell: class_key(tidy(cell)) in ("0", "1")) >= 0.75]
+    named = [i for i in others if heads[i] in _LABEL_HEADERS]
+    is_one_hot = len(bits) > 1 and set(named) <= set(bits)
+    labels = bits if is_one_hot else [i for i in named if heads[i] == "label"] or named or others
     if len(images) != 1 or len(splits) > 1 or not labels or (len(labels) > 1 and not is_one_hot):
         raise UserError(f"can't tell which columns of {path} to use; keep path, label and split")
     return images[0], labels, splits[0] if splits else None
@@ -71,7 +75,7 @@ def add_rows(listing: Listing, path: Path, header: list[str], rows: Rows, usual:
         if any(cells[len(header) :]):
             raise UserError(f"{where} has too many cells; put quotes around text with a comma")
         if len(labels) > 1:
-            marked = [tidy(header[i]) for i in labels if tidy(cells[i]) == "1"]
+            marked = [tidy(header[i]) for i in labels if class_key(tidy(cells[i])) == "1"]
             if len(marked) != 1:
                 raise UserError(f"{where} isn't one-hot; mark one class, or keep one 0/1 column")
             label = marked[0]

@@ -22,9 +22,9 @@ def read_text(path: Path) -> str:
 
 
 def tidy(label: str) -> str:
-    """One spelling for spaces, accents, and the 3.0 that a spreadsheet makes of 3."""
+    """One spelling for spaces, accents, and the 3.0 or 3e+00 that programs make of 3."""
     label = " ".join(unicodedata.normalize("NFC", label).replace("\u200b", "").split())
-    return re.sub(r"^(\d+)[.,]0+$", r"\1", label)
+    return re.sub(r"^(\d+)([.,]0+)?([eE]\+0+)?$", r"\1", label)
 
 
 def heading(cell: str) -> str:
