@@ -77,6 +77,11 @@ def test_folders_that_are_no_classes_are_refused(files, cause):
         discover(Path("d"))
 
 
+def test_a_split_unpacked_into_a_folder_of_its_own_name_is_no_class():
+    touch(*(f"d/seg_{s}/seg_{s}/{label}/x.jpg" for s in ("train", "test") for label in "ab"))
+    assert names(discover(Path("d"))) == ["a", "b"]
+
+
 def test_tiny_imagenet():
     touch("d/train/n01443537/images/a.JPEG", "d/train/n01629819/images/b.JPEG")
     touch("d/val/images/val_0.JPEG", "d/test/images/test_0.JPEG")

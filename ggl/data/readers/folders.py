@@ -114,10 +114,10 @@ def _class_folders(root: Path, skipped: Counter[str]) -> list[Path]:
     names = {folder.name for folder in folders}
     if _MASKS in names and names & {child.name for child in subfolders(root / _MASKS)}:
         folders.remove(root / _MASKS)
-    for folder in (folder for folder in folders if folder.name in _DOUBTFUL):
+    if doubtful := [folder for folder in folders if folder.name in _DOUBTFUL]:
         raise UserError(
-            f"{folder} doesn't look like a class; move it out of the data or, "
-            f"if it is one, rename it {folder.name.title()}"
+            f"{doubtful[0]} doesn't look like a class; move it out of the data or, "
+            f"if it is one, rename it {doubtful[0].name.title()}"
         )
     if 0 < len(edits := [f for f in folders if (f / _EDITS).exists()]) < len(folders):
         raise UserError(
@@ -136,8 +136,8 @@ def _by_class(root: Path, skipped: Counter[str]) -> Iterator[tuple[str, str, str
     paths = {folder: list(image_files(folder, skipped)) for folder in _class_folders(root, skipped)}
     if loose := sum(1 for _ in image_files(root, skipped, deep=False)):
         skipped["images outside any class folder"] += loose
-    for folder in (folder for folder, own in paths.items() if not own):
-        raise UserError(f"class folder {folder} has no images; add some or remove the folder")
+    if empty := [folder for folder, own in paths.items() if not own]:
+        raise UserError(f"class folder {empty[0]} has no images; add some or remove it")
     # Levels at which no class branches, such as CLASS/images, group nothing.
     parents = [{os.path.dirname(path) for path in own} for own in paths.values()]
     depth = min(os.path.commonpath(list(own)).count(os.sep) for own in parents) + 2
@@ -162,6 +162,8 @@ def class_folders(root: Path) -> Listing:
     elif others := len(children) - len(splits) - (root / _MASKS in children):
         listing.skipped["folders beside the splits"] = others
     for split, folder in splits:
+        if (twin := folder / folder.name).is_dir() and subfolders(folder) == [twin]:
+            folder = twin if subfolders(twin) else folder  # train/train/CLASS, as Kaggle unpacks
         if split == "test" and len(splits) > 1 and is_unlabelled(folder):
             listing.skipped["test folder without classes"] = 1
             continue
