@@ -24,6 +24,7 @@ from ggl.data.dataset import Loader
 from ggl.data.degrade import degrade_each
 from ggl.diffusion.noise import Noise
 from ggl.editors.editor import Context
+from ggl.evaluation.folder import checked_ledger
 from ggl.evaluation.plan import make_plan
 from ggl.evaluation.report import report
 from ggl.evaluation.scoring import Candidate, Scorer
@@ -151,7 +152,7 @@ def compare(arguments, scratch):
     context = {"data": str(arguments.test), "classifier": plan.spec.name, "degrade": ()}
     context |= {"size": loader.size, "device": device, "dtype": classifier.dtype}
     arguments.out.mkdir(parents=True, exist_ok=True)
-    report(arguments.out, plan, outcomes, {}, {}, context)
+    report(checked_ledger(arguments.out, config), plan, outcomes, {}, {}, context)
 
 
 if __name__ == "__main__":

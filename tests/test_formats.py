@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from tiny import assert_close
 
 import ggl as library
+from ggl.runtime.archive import read_archive
 from ggl.runtime.runs import FORMAT
 
 # The run with a lens started with all but six channels at zero, so that its files compress.
@@ -52,3 +53,11 @@ def test_an_earlier_run_edits_as_it_did_and_resumes(ggl, version, run, metrics):
     assert before and Counter(steps + 2 for steps in before) <= Counter(after)  # it went on
     assert json.loads(Path(run, "config.json").read_text())["format"] == FORMAT
     assert len(metrics(run, "images_per_second")) == updates
+
+
+def test_a_named_dataset_has_the_fingerprint_that_format_3_stored(ddpm, vit):
+    images = (torch.arange(12 * 3 * 16 * 16) * 7919 % 251).byte().view(12, 3, 16, 16)
+    data = torch.utils.data.TensorDataset(images, torch.arange(12) % 3)
+    data.classes = ["zebra", "n01443537", "cat"]
+    run = library.train_sft(data, f"probe:{vit}", prior=ddpm, rank=2, batch=2, updates=1)
+    assert read_archive(run / "checkpoint.safetensors")[1]["fingerprint"] == 4259537956800737157

@@ -172,8 +172,8 @@ class Dataset:
             seen["sources"] = torch.tensor(sources, dtype=torch.int64)
         return seen
 
-    def fingerprint(self) -> int:
-        return digest(*self.ids, *(item.label for item in self.items))
+    def fingerprint(self, renamed: Mapping[str, str] | None = None) -> int:
+        return digest(*self.ids, *((renamed or {}).get(i.label, i.label) for i in self.items))
 
 
 @dataclass

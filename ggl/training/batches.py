@@ -8,7 +8,8 @@ from ggl.data.augment import flip_and_jitter
 from ggl.data.copies import Seen, merged
 from ggl.data.dataset import Batch, Dataset, Loader
 from ggl.data.degrade import CLEAN_SHARE, degrade
-from ggl.data.listing import Listing
+from ggl.data.listing import Class, Listing
+from ggl.data.readers.own import OwnListing
 from ggl.data.splits import batch_indices, checked_split
 from ggl.data.tasks import apply_tasks, background, without_background
 from ggl.runtime.console import say
@@ -26,7 +27,11 @@ def checked_sets(listing: Listing, validation_size: int, options: DataOptions) -
     train, held_out, reserved = checked_split(listing, validation_size, options)
     rest = f", {reserved:,} reserved for testing" if reserved else ""
     say(f"kept: {len(train):,} to train on, {len(held_out):,} to validate on{rest}")
-    fingerprint = digest(train.fingerprint(), held_out.fingerprint(), str(listing.classes))
+    classes, numbers = listing.classes, dict[str, str]()
+    if isinstance(listing, OwnListing) and not listing.is_bare:  # its labels are really numbers
+        numbers = {label.id: str(place) for place, label in enumerate(classes)}
+        classes = [Class(numbers[label.id], str(label)) for label in classes]
+    fingerprint = digest(train.fingerprint(numbers), held_out.fingerprint(numbers), str(classes))
     seen = merged([data.record(reserved > 0) for data in (train, held_out)])
     return TrainingSets(train, held_out, fingerprint, seen)
 
