@@ -20,8 +20,8 @@ from torchvision.transforms.v2.functional import gaussian_blur
 from ggl.classifiers.classifier import Classifier
 from ggl.classifiers.probe import fit_head
 from ggl.config import DamageOptions, EvaluateConfig, SftConfig
-from ggl.data.dataset import Loader
 from ggl.data.degrade import degrade_each
+from ggl.data.loader import Loader
 from ggl.diffusion.noise import Noise
 from ggl.editors.editor import Context
 from ggl.evaluation.folder import checked_ledger

@@ -13,8 +13,9 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import ggl
-from ggl.data.dataset import Dataset, Loader
+from ggl.data.dataset import Dataset
 from ggl.data.filters import blurred
+from ggl.data.loader import Loader
 from ggl.data.readers.discover import discover
 from ggl.diffusion.illusions import VIEWS
 from ggl.lab.denoising import BLURS, psnr

@@ -15,6 +15,7 @@ from ggl.runtime.records import Count, Natural, Positive, Range, Share, Weight
 STABLE_DIFFUSION = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 CIFAR_PRIOR = "google/ddpm-cifar10-32"
 SMALL_IMAGE = 64  # up to this many pixels a side, the CIFAR prior is the default
+LARGEST_FOR_OWN_CODE = 512  # pixels a side; a user's classifier doesn't say what it wants
 CLIP = "clip:openai/clip-vit-base-patch16"
 SAMPLE_CLASSIFIER = "probe:facebook/dinov2-small@112"
 SAMPLE = ASSETS / "sample.npz"
@@ -89,6 +90,12 @@ class DamageOptions:
     """all, one family such as noise, blur or haze, or a task: camouflage or partial."""
     difficulty: Share | None = None
     """Of those two tasks, from 0 to 1; by default the run's, or 0.5."""
+    clean: Path | None = None
+    """A folder with the good picture of each image in --data, under the same relative name."""
+
+    def check(self) -> None:
+        if self.clean and not self.clean.is_dir():
+            raise UserError(f"--clean {self.clean} is not a folder; check the path")
 
     @property
     def task_difficulty(self) -> float:
@@ -97,11 +104,14 @@ class DamageOptions:
     @property
     def leaves_clean_targets(self) -> bool:
         """As in nature, a camouflaged object has no clean picture."""
-        return bool(self.degrade) and "camouflage" not in self.degrade
+        return bool(self.degrade or self.clean) and "camouflage" not in self.degrade
 
     def unused_flags(self) -> dict[str, str]:
         has_task = {"camouflage", "partial"} & set(self.degrade)
-        return {} if has_task else {"difficulty": "it is for --degrade camouflage or partial"}
+        reasons = {} if has_task else {"difficulty": "it is for --degrade camouflage or partial"}
+        return reasons | (
+            {} if self.leaves_clean_targets else {"clean": "camouflage has no target"}
+        )
 
 
 @dataclass(frozen=True)
@@ -216,7 +226,7 @@ class LossOptions:
     label_weight: Weight = 0.1
     """The weight of the classifier's cross-entropy."""
     pixel_weight: Weight = PIXEL_WEIGHT
-    """Weighs the distance to the target of --degrade or --masks."""
+    """Weighs the distance to the target of --degrade, --clean or --masks."""
     feature_weight: Weight = 4.0
     """Weighs the distance to that target's features."""
     lens: bool = True
@@ -240,7 +250,7 @@ class RlOptions:
     tone_rate: Weight = 3.0
     """The gains' learning rate, as a multiple of --lr."""
     pixel_weight: Weight = PIXEL_WEIGHT
-    """Weighs the distance to the target of --degrade or --masks. Needs a group."""
+    """Weighs the distance to the target of --degrade, --clean or --masks. Needs a group."""
     lpips_weight: Weight = 0.0
     """The penalty on perceptual drift."""
     kl_weight: Weight = 0.0
@@ -350,8 +360,10 @@ class EvaluateConfig(Config):
     """The edit to use when no run is given."""
     base: bool = True
     """Score the untuned prior too."""
+    baselines: bool = False
+    """Score simpler remedies too, such as a filter and fine-tuning the classifier."""
     train_data: Path | None = None
-    """The data on which to fit a new probe; by default the run's."""
+    """The data on which to fit a new probe or the baselines; by default the run's."""
     seed: int = 0
     dataset: Annotated[DataOptions, _DATA] = DataOptions()
     subset: Annotated[SubsetOptions, _DATA] = SubsetOptions()

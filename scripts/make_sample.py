@@ -15,7 +15,8 @@ from tqdm import trange
 from ggl.classifiers.classifier import load_classifier
 from ggl.classifiers.probe import fit_probe
 from ggl.config import SAMPLE, SAMPLE_CLASSIFIER, ClassifierOptions
-from ggl.data.dataset import Dataset, Loader
+from ggl.data.dataset import Dataset
+from ggl.data.loader import Loader
 from ggl.data.readers.discover import discover
 from ggl.diffusion.noise import Noise
 from ggl.diffusion.sampler import sample

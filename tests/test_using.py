@@ -22,7 +22,7 @@ from torch.utils.data import TensorDataset
 import ggl as library
 from ggl.cli import COMMANDS, main
 from ggl.cli.unlabelled import output_stems
-from ggl.evaluation.statistics import verdict
+from ggl.evaluation.verdicts import direction
 
 
 @pytest.fixture(scope="module")
@@ -57,15 +57,10 @@ def test_the_report_shows_images_fixed_and_broken_and_names_stay_text(run):
 
 @pytest.mark.parametrize(
     ("interval", "changed", "expected"),
-    [
-        ([1, 5], 20, "helps"),
-        ([-5, -1], 20, "harms"),
-        ([-1, 5], 20, "no measurable effect"),
-        ([100, 100], 3, "no measurable effect"),
-    ],
+    [([1, 5], 20, 1), ([-5, -1], 20, -1), ([-1, 5], 20, 0), ([100, 100], 3, 0)],
 )
-def test_the_verdict(interval, changed, expected):
-    assert verdict({"gain_interval": interval, "fixed": changed, "broken": 0}) == expected
+def test_a_gain_counts_if_chance_does_not_explain_it(interval, changed, expected):
+    assert direction({"gain_interval": interval, "fixed": changed, "broken": 0}) == expected
 
 
 def test_edit_keeps_each_size_and_equals_the_library(ggl, run):

@@ -1,17 +1,20 @@
 """One classifier for the loss, the reward and the evaluation, so that all three resize alike."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ggl.classifiers import backbones, functions
 from ggl.classifiers.labels import pretrained_labels
 from ggl.classifiers.outputs import Outputs
 from ggl.classifiers.spec import ClassifierSpec
 from ggl.classifiers.stages import found_stages
+from ggl.config import LARGEST_FOR_OWN_CODE
+from ggl.data.filters import resized
 from ggl.nets.weights import place
 from ggl.runtime.compiling import Compiler
 from ggl.runtime.errors import ClassError, UserError
@@ -22,15 +25,25 @@ class Classifier:
 
     size: int | None = None  # the side that it wants, if we know
     resize = "then given to the classifier as it is"  # for results.json
+    shrinks = True  # the paper's recipe leaves that to the classifier's own resize
+    network: functions.Network
 
     def __init__(
         self, features: Callable[[Tensor], Tensor], dtype: torch.dtype, outputs: Outputs
     ) -> None:
-        self.features, self.dtype, self.outputs = features, dtype, outputs
+        self._extract, self.dtype, self.outputs = features, dtype, outputs
         self.weight = self.bias = torch.empty(0)
 
     def __call__(self, images: Tensor) -> Tensor:
         return self.head(self.features(images))
+
+    def view(self, images: Tensor) -> Tensor:
+        """Images of any shape as squares no larger than it wants, with antialiasing."""
+        side = min(max(images.shape[2:]), self.size or LARGEST_FOR_OWN_CODE)
+        return resized(images, (side, side)) if self.shrinks else images
+
+    def features(self, images: Tensor) -> Tensor:
+        return self._extract(self.view(images))
 
     def set_head(self, weight: Tensor, bias: Tensor | None = None) -> None:
         self.weight = weight.to(self.weight)
@@ -47,11 +60,19 @@ class Classifier:
     def compile_backbone(self, compiler: Compiler) -> None:
         """A user's own code runs as they wrote it."""
 
+    def copy(self) -> "Classifier":
+        """With weights of its own, which may be trained."""
+        raise NotImplementedError
+
+    def soften_gradients(self) -> None:
+        """Where we know how, pass back less noisy gradients. The logits stay the same."""
+
 
 class Pretrained(Classifier):
     """A backbone in `dtype`, then a linear head in fp32."""
 
     size: int
+    network: nn.Module
 
     def __init__(
         self,
@@ -66,7 +87,7 @@ class Pretrained(Classifier):
         for module in self.network.modules() if device.type == "cpu" else ():
             if hasattr(module, "set_attn_implementation"):  # unfused is faster on so few tokens
                 module.set_attn_implementation("eager")  # type: ignore[operator]
-        self.run, self.stages = backbone.run, backbone.stages
+        self._backbone, self.run, self.stages = backbone, backbone.run, backbone.stages
         self.shape, mean, std, self.is_bgr = backbone.input
         self.size, sides = max(self.shape), " x ".join(map(str, dict.fromkeys(self.shape)))
         self.resize = f"then to {sides} px, bicubic, with no antialiasing and no crop"
@@ -93,13 +114,24 @@ class Pretrained(Classifier):
     def compile_backbone(self, compiler: Compiler) -> None:
         self.run = compiler(self.run)
 
+    def soften_gradients(self) -> None:
+        self.network = self.stages.network if self.stages else self.network
+
+    def copy(self) -> "Pretrained":
+        network = deepcopy(self._backbone.network).float()
+        backbone = self._backbone._replace(network=network, stages=None)
+        twin = Pretrained(backbone, self.outputs, self.mean.device, torch.float32)
+        twin.set_head(self.weight.detach().clone(), self.bias.detach().clone())
+        twin.shrinks = self.shrinks
+        return twin
+
 
 class UsersCode(Classifier):
     """A module or function of the user's own."""
 
     def __init__(self, network: functions.Network, outputs: Outputs, dtype: torch.dtype) -> None:
         super().__init__(functions.as_classifier(network, outputs), dtype, outputs)
-        self.modules = functions.modules_of(network)
+        self.network, self.modules = network, functions.modules_of(network)
 
     def maps(self, crops: Tensor, count: int) -> list[Tensor]:
         try:
@@ -110,6 +142,11 @@ class UsersCode(Classifier):
                 f"({str(error).partition(chr(10))[0]}); pass --feature-weight 0"
             ) from error
         return [x.to(crops.device) for x in maps[:count]]
+
+    def copy(self) -> "UsersCode":
+        twin = UsersCode(deepcopy(self.network), self.outputs, self.dtype)
+        twin.shrinks = self.shrinks
+        return twin
 
 
 def _check_prompts_differ(spec: ClassifierSpec, embeddings: Tensor) -> None:

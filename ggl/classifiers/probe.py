@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ggl.classifiers.classifier import Classifier
 from ggl.classifiers.spec import ClassifierSpec
-from ggl.data.dataset import Dataset, Loader
+from ggl.data.dataset import Dataset
+from ggl.data.loader import Loader
 from ggl.data.splits import subset
 from ggl.runtime import devices, distributed
 from ggl.runtime.console import progress

@@ -86,6 +86,11 @@ class ClassifierSpec:
         check_model_name(self.model)
         if self.pixels and self.kind != "probe":
             raise UserError(f"only probe: takes @PIXELS; drop it from {self.name}")
+        if not self.classes and not self.has_own_head:
+            raise UserError(
+                f"{self.name} takes its classes from labels, and the data has none; "
+                "give a --classifier that has its own: timm:, hf:, a run, or module:function"
+            )
         if len(self.classes) < 2 and not self.has_own_head:
             raise UserError("the data has only one class; --data should hold a folder for each")
         if self.kind in ("clip", "open_clip"):

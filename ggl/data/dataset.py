@@ -1,12 +1,12 @@
-"""Checked, labelled images, read from disk a batch at a time."""
+"""Checked images, and a batch of them as tensors."""
 
 import os
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,38 +14,23 @@ from PIL import Image
 from torch import Tensor
 
 from ggl.data.copies import Seen, copy_groups, perceptual_hashes, thumbnail
-from ggl.data.images import DepthError, decode, open_mask, squashed, stored_size
+from ggl.data.images import DepthError, decode, decode_clean, open_mask, stored_size
 from ggl.data.listing import Item
 from ggl.runtime import distributed
 from ggl.runtime.console import progress, say
 from ggl.runtime.errors import UserError
 from ggl.runtime.seeds import digest
 
-_WORKERS = min(8, os.cpu_count() or 1)
+WORKERS = min(8, os.cpu_count() or 1)
 _CHUNK = 256
-_THREADS_PAY_ABOVE = 64  # pixels a side; for smaller images the interpreter is the bottleneck
-_KEPT_BYTES = 2**28  # of shrunk photos a loader, so that the next row or epoch needn't decode them
-
-A = TypeVar("A")
-B = TypeVar("B")
-
-
-def ahead(function: Callable[[A], B], arguments: Iterable[A]) -> Iterator[B]:
-    """`map`, with the next result computed in a thread while the caller uses this one."""
-    with ThreadPoolExecutor(1) as thread:
-        waiting = []
-        for argument in arguments:
-            waiting.append(thread.submit(function, argument))
-            if len(waiting) == 2:
-                yield waiting.pop(0).result()
-        yield from (last.result() for last in waiting)
+THREADS_PAY_ABOVE = 64  # pixels a side; for smaller images the interpreter is the bottleneck
 
 
 class Batch(NamedTuple):
     images: Tensor  # [B, 3, H, W] in [0, 1]
     labels: Tensor
     ids: list[int]  # what each image's noise depends on
-    targets: Tensor | None = None  # the images before --degrade, or with no background
+    targets: Tensor | None = None  # the clean pictures, or the images with no background
     known: Tensor | None = None  # [B, 1, H, W]: where the target holds, if not everywhere
     uncropped: Tensor | None = None  # if `images` are crops, the images that they came from
 
@@ -82,6 +67,8 @@ def as_pixels(images: Tensor) -> np.ndarray:
 def _inspect(item: Item) -> tuple[int, np.ndarray] | UserError:
     try:
         image = decode(item)
+        if item.clean:
+            decode_clean(item, image.size)
     except DepthError:
         raise
     except UserError as error:
@@ -94,7 +81,7 @@ def check_masks(items: Sequence[Item]) -> None:
     """Name a bad mask now, and say how many of the items have one."""
     paths = [item.mask for item in items if item.mask]
     try:
-        with ThreadPoolExecutor(_WORKERS) as pool:
+        with ThreadPoolExecutor(WORKERS) as pool:
             masked = sum(pool.map(lambda path: bool(open_mask(path).any()), paths))
     except UserError as error:
         raise UserError(f"{error}, or drop --masks") from error
@@ -123,10 +110,10 @@ class Dataset:
     def checked(items: Sequence[Item], skip_unreadable: bool = False) -> "Dataset":
         """Decode everything once, so that a bad file is named now and not hours in."""
         kept, ids, hashes, side = [], [], [], typical_side(items)
-        with ThreadPoolExecutor(_WORKERS) as pool, progress("checking images", len(items)) as bar:
+        with ThreadPoolExecutor(WORKERS) as pool, progress("checking images", len(items)) as bar:
             for start in range(0, len(items), _CHUNK):
                 chunk, thumbnails = items[start : start + _CHUNK], []
-                mapper = pool.map if side > _THREADS_PAY_ABOVE else map
+                mapper = pool.map if side > THREADS_PAY_ABOVE else map
                 for item, result in zip(chunk, mapper(_inspect, chunk), strict=True):
                     if not isinstance(result, UserError):
                         kept.append(item)
@@ -174,54 +161,3 @@ class Dataset:
 
     def fingerprint(self, renamed: Mapping[str, str] | None = None) -> int:
         return digest(*self.ids, *((renamed or {}).get(i.label, i.label) for i in self.items))
-
-
-@dataclass
-class Loader:
-    data: Dataset
-    size: int  # images are squashed to size x size, as in the paper
-    positions: Mapping[str, int]  # each class id's place among the classifier's outputs
-    device: torch.device
-    _kept: dict[Item, np.ndarray] = field(default_factory=dict, init=False, repr=False)
-
-    def _pixels(self, item: Item) -> np.ndarray:
-        if item in self._kept:
-            return self._kept[item]
-        image = decode(item)
-        pixels = np.asarray(squashed(image, self.size))
-        shrunk = image.width * image.height > self.size**2
-        if shrunk and item.array is None and len(self._kept) * pixels.nbytes < _KEPT_BYTES:
-            self._kept[item] = pixels
-        return pixels
-
-    def _stack(self, indices: Sequence[int]) -> np.ndarray:
-        with ThreadPoolExecutor(_WORKERS) as pool:
-            mapper = pool.map if self.data.side > _THREADS_PAY_ABOVE else map
-            return np.stack(list(mapper(self._pixels, [self.data.items[i] for i in indices])))
-
-    def _batch(self, indices: Sequence[int], pixels: np.ndarray) -> Batch:
-        labels = [self.positions[self.data.items[index].label] for index in indices]
-        ids = [self.data.ids[index] for index in indices]
-        return Batch(as_tensor(pixels, self.device), torch.tensor(labels, device=self.device), ids)
-
-    def __call__(self, indices: Iterable[int]) -> Batch:
-        chosen = list(indices)
-        return self._batch(chosen, self._stack(chosen))
-
-    def masks(self, indices: Sequence[int]) -> Tensor | None:
-        """[B, 1, H, W], and all zero for an image that has none."""
-        paths = [self.data.items[index].mask for index in indices]
-        if not any(paths):
-            return None
-        found = [open_mask(path) if path else np.zeros((1, 1), bool) for path in paths]
-        pictures = [squashed(Image.fromarray(mask).convert("L"), self.size) for mask in found]
-        return as_tensor(np.stack([np.asarray(p)[..., None] for p in pictures]), self.device)
-
-    def batches(self, groups: Sequence[Sequence[int]]) -> Iterator[Batch]:
-        """A batch for each group of indices. The next is decoded while the caller works."""
-        read = ahead if self.data.side > _THREADS_PAY_ABOVE else map
-        return map(self._batch, groups, read(self._stack, groups))
-
-    def spans(self, batch: int) -> list[range]:
-        count = len(self.data)
-        return [range(start, min(start + batch, count)) for start in range(0, count, batch)]

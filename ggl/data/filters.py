@@ -52,3 +52,14 @@ def displaced(images: Tensor, offsets: Tensor) -> Tensor:
     """Read each pixel from `offsets` [B, 2, H, W] away, where the image is 2 wide."""
     grid = (coordinates(images) + offsets).permute(0, 2, 3, 1)
     return F.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
+
+
+def median(images: Tensor, side: int) -> Tensor:
+    windows = F.pad(images, [side // 2] * 4, mode="replicate").unfold(2, side, 1).unfold(3, side, 1)
+    return windows.flatten(4).median(4).values
+
+
+def autocontrast(images: Tensor) -> Tensor:
+    """Stretch each channel to fill [0, 1], ignoring its darkest and its brightest 1%."""
+    low, high = (images.flatten(2).quantile(q, 2)[..., None, None] for q in (0.01, 0.99))
+    return ((images - low) / (high - low).clamp(min=1 / 255)).clamp(0, 1)

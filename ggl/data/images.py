@@ -17,6 +17,7 @@ SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", 
 MAX_PIXELS = 250_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF")
 _CAMERA_BITS = 14  # cameras keep up to this many in 16-bit files, which don't say so
+_MOST_STRETCH = 0.02  # what rounding may do to the shape of a small picture
 _BROKEN = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.DecompressionBombError)
 
 
@@ -152,3 +153,11 @@ def decode(item: Item) -> Image.Image:
         return open_image(item.path, item.depth)
     pixels = np.asarray(item.array[item.row])
     return to_rgb(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))
+
+
+def decode_clean(item: Item, size: tuple[int, int]) -> Image.Image:
+    """The good picture of a pair, at the bad one's size."""
+    clean = open_image(item.clean, item.depth)
+    if abs(clean.width * size[1] / (clean.height * size[0]) - 1) > _MOST_STRETCH:
+        raise UserError(f"{item.clean} has another shape than {item.path}; crop them alike")
+    return clean.resize(size, Image.Resampling.BILINEAR)

@@ -43,13 +43,14 @@ class Rows(Protocol):
 @dataclass(frozen=True, slots=True, eq=False)
 class Item:
     path: str
-    label: str  # a Class.id
+    label: str  # a Class.id; empty in data that has no labels
     source: int  # shared by all corrupted copies of one picture
     corruption: str = ""
     severity: int = 0
     array: Rows | None = None  # for images that are rows of one file, or of a torch Dataset
     row: int = 0
     mask: str = ""  # the path of a picture of where the object is
+    clean: str = ""  # the path of its good picture, from --clean
     folder: str = ""  # one inside its class's, such as a video clip or a patient
     depth: int | None = None  # --bit-depth
 
@@ -74,6 +75,7 @@ class Listing:
     def __str__(self) -> str:
         counts = ", ".join(f"{len(items):,} {split}" for split, items in self.splits.items())
         first = ", ".join(map(str, self.classes[:5])) + ", ..." * (len(self.names) > 5)
-        text = f"{self.kind}; {len(self.names):,} classes ({first}); images: {counts}"
+        classes = f"{len(self.names):,} classes ({first})" if self.names else "no labels"
+        text = f"{self.kind}; {classes}; images: {counts}"
         skipped = ", ".join(f"{count:,} {reason}" for reason, count in self.skipped.items())
         return f"{text}; skipped: {skipped or 'nothing'}"

@@ -3,7 +3,13 @@
 from dataclasses import asdict, fields, replace
 from typing import Any
 
-from ggl.config import CIFAR_PRIOR, SMALL_IMAGE, STABLE_DIFFUSION, EditorOptions
+from ggl.config import (
+    CIFAR_PRIOR,
+    LARGEST_FOR_OWN_CODE,
+    SMALL_IMAGE,
+    STABLE_DIFFUSION,
+    EditorOptions,
+)
 from ggl.editors.configs import (
     RESTORER_TILE,
     DenoiseConfig,
@@ -18,7 +24,6 @@ from ggl.runtime.errors import UserError
 from ggl.runtime.hub import absolute_name
 
 _LARGEST_PIXEL_SIZE = 128  # attention over more pixels than this is too slow for a default
-_LARGEST_FOR_A_BLACK_BOX = 512
 _SHRUNKEN_TILE = 64  # what the prior sees of a tile that is twice as wide
 
 
@@ -90,8 +95,8 @@ def unused_flags(configs: list[EditorConfig], options: EditorOptions) -> dict[st
 
 
 def load_size(config: EditorConfig | None, image_side: int, classifier_size: int | None) -> int:
-    """The side at which images are loaded: enough for the editor and for the classifier."""
+    """The side to which images are squashed, if they are: enough for editor and classifier."""
     working, tile = (config.size, config.tile) if config else (0, 0)
     if classifier_size is None:  # a user's own may take nothing but its data's size
-        return min(image_side, max(working, _LARGEST_FOR_A_BLACK_BOX))
+        return min(image_side, max(working, LARGEST_FOR_OWN_CODE))
     return max(working, min(image_side, max(classifier_size, tile)))

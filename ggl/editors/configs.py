@@ -12,6 +12,7 @@ RESTORER_TILE = 224
 @dataclass(frozen=True, kw_only=True)
 class DiffusionConfig:
     name: ClassVar[str]
+    squashes: ClassVar[bool] = False  # whether images are resized to a square before the edit
 
     prior: str
     size: Side  # at which the prior works; 0 stands for its own size
@@ -40,6 +41,7 @@ class DiffusionConfig:
 @dataclass(frozen=True, kw_only=True)
 class SDEditConfig(DiffusionConfig):
     name: ClassVar[str] = "sdedit"
+    squashes: ClassVar[bool] = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +61,7 @@ class CascadeConfig(DenoiseConfig):
 class RestorerConfig:
     name: ClassVar[str] = "restorer"
     size: ClassVar[int] = 0  # it never resizes
+    squashes: ClassVar[bool] = False
 
     tile: Side = RESTORER_TILE
 

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from itertools import pairwise, product
+from random import Random
 
 import torch
 from PIL import Image
@@ -16,6 +18,7 @@ from ggl.runtime.compiling import Compiler
 from ggl.runtime.devices import micro_batch_for
 
 _OVERLAP = 0.25  # the least share of a tile's side that its neighbour covers too
+_MOST_LEARNING_PASSES = 3
 
 
 def _starts(length: int, tile: int) -> list[int]:
@@ -34,16 +37,27 @@ def _fades(length: int, tile: int) -> dict[int, Tensor]:
 
 
 def by_tiles(
-    edit: Callable[[Tensor], Tensor], images: Tensor, shape: tuple[int, int], batch: int
+    edit: Callable[[Tensor], Tensor],
+    images: Tensor,
+    shape: tuple[int, int],
+    batch: int,
+    seed: int = 0,
 ) -> Tensor:
-    """`edit` gets about `batch` tiles at a time: one from every image, then the next from each."""
+    """`edit` gets about `batch` tiles at a time: one from every image, then the next from each.
+
+    To bound memory, only a few of a large photo's passes carry a gradient. `seed` picks them.
+    """
     whole, (height, width) = padded(images, shape), shape
     rows, columns = _fades(whole.shape[2], height), _fades(whole.shape[3], width)
     corners, result = list(product(rows, columns)), torch.zeros_like(whole)
     together = max(1, batch // len(images))
-    for first in range(0, len(corners), together):
+    passes = range(0, len(corners), together)
+    learning = Random(seed).sample(passes, min(len(passes), _MOST_LEARNING_PASSES))
+    for first in passes:
         chosen = corners[first : first + together]
-        edited = edit(torch.cat([whole[..., y : y + height, x : x + width] for y, x in chosen]))
+        tiles = torch.cat([whole[..., y : y + height, x : x + width] for y, x in chosen])
+        with nullcontext() if first in learning or tiles.requires_grad else torch.no_grad():
+            edited = edit(tiles)
         for (y, x), part in zip(chosen, edited.split(len(images)), strict=True):
             weights = (rows[y][:, None] * columns[x]).to(part)
             result[..., y : y + height, x : x + width] += weights * part
@@ -86,7 +100,7 @@ class Tiled(Editor):
 
         shape = self.editor.tile_shape(*images.shape[2:])
         batch = micro_batch_for(images.device, self.config.cost_side(max(shape)), training=True)
-        return by_tiles(edit_tiles, images, shape, batch)
+        return by_tiles(edit_tiles, images, shape, batch, hash(context.progress))
 
     @torch.no_grad()
     def edit_in_strips(self, picture: Image.Image, device: torch.device) -> None:

@@ -16,11 +16,11 @@ from ggl.data.corruptions import STANDARD
 from ggl.evaluation.curves import curves_figure
 from ggl.evaluation.plan import Plan
 from ggl.evaluation.scoring import Outcome
+from ggl.evaluation.verdicts import Row
 from ggl.runtime import runs
 from ggl.runtime.files import replacing
 from ggl.runtime.hub import ASSETS
 
-Row = dict[str, Any]
 _MOST_CLASSES = 24
 
 
@@ -48,7 +48,7 @@ def _by_class(plan: Plan, outcomes: Sequence[Outcome]) -> list[Row]:
     for index, item in enumerate(plan.test.items):
         members[plan.positions[item.label]].append(index)
     chart: list[Row] = [
-        {"name": str(plan.spec.classes[place]), "n": len(chosen)}
+        {"name": plan.spec.name_of(place), "n": len(chosen)}
         | {"top1": [100 * float((o.ranks[chosen] == 0).float().mean()) for o in outcomes]}
         for place, chosen in members.items()
     ]
@@ -88,6 +88,7 @@ def write_page(
     page = environment.from_string((ASSETS / "report.html").read_text("utf-8")).render(
         context=context,
         on_sample=plan.on_sample,
+        has_labels=plan.has_labels,
         rows=rows,
         with_verdicts=with_verdicts,
         series=[row["name"] for row in charted],

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ggl.classifiers.spec import ClassifierSpec, own_name
 from ggl.config import (
@@ -16,8 +17,8 @@ from ggl.config import (
 from ggl.data.copies import Seen, merged
 from ggl.data.dataset import Dataset, typical_side
 from ggl.data.listing import Listing
-from ggl.data.names import WORDNET_ID, prompts_for
-from ggl.data.readers.discover import discover, read_data
+from ggl.data.names import WORDNET_ID, match_classes, prompts_for
+from ggl.data.readers.discover import read_data
 from ggl.data.splits import check_trainable, checked_split
 from ggl.editors.building import checked_prior
 from ggl.editors.choice import check_kind, unused_flags, usual_config, with_flags
@@ -25,16 +26,18 @@ from ggl.editors.configs import DiffusionConfig
 from ggl.evaluation.testset import (
     checked_test_set,
     items_to_score,
-    training_data,
+    training_listing,
     with_default_data,
 )
 from ggl.glasses.classifier_choice import choose_classifier, lender
 from ggl.glasses.file import GlassesFile, read_glasses
+from ggl.glasses.gate import Gate
 from ggl.recipes import METHODS
 from ggl.runtime.console import say
 from ggl.runtime.errors import UserError
 from ggl.runtime.hub import absolute_classifier, same_model
 from ggl.runtime.records import refuse_unused, updated
+from ggl.runtime.runs import INIT
 
 
 def _named(paths: list[str]) -> dict[str, GlassesFile]:
@@ -47,11 +50,11 @@ def _named(paths: list[str]) -> dict[str, GlassesFile]:
     }
 
 
-def _with_bases(
-    glasses: dict[str, GlassesFile], config: EvaluateConfig, side: int
-) -> dict[str, GlassesFile]:
-    """The rows after `original`: flags applied, and an untuned prior for each way of editing."""
-    rows: dict[str, GlassesFile] = {}
+def _rows(
+    glasses: dict[str, GlassesFile], paths: dict[str, str], config: EvaluateConfig, side: int
+) -> tuple[dict[str, GlassesFile], dict[str, str]]:
+    """The rows after `original`, with flags applied; and the row from which each run started."""
+    rows, starts = dict[str, GlassesFile](), dict[str, str]()
     method = config.edit.method or METHODS.get(config.recipe or "")
     options = updated(config.edit, {"method": method})
     if not glasses and config.base:
@@ -63,13 +66,19 @@ def _with_bases(
         file = replace(file, config=with_flags(file.config, options))
         if config.base and isinstance(file.config, DiffusionConfig):
             untuned = GlassesFile(file.config.untuned())
-            if not any(row.config == untuned.config and not row.lora for row in rows.values()):
-                rows[f"base:{name}" if "base" in rows else "base"] = untuned
+            same = (n for n, row in rows.items() if row.config == untuned.config and not row.lora)
+            starts[name] = next(same, f"base:{name}" if "base" in rows else "base")
+            rows.setdefault(starts[name], untuned)
+        if config.base and (init := Path(paths[name], INIT)).is_file():
+            start, starts[name] = read_glasses(init), f"start:{name}"
+            rows[starts[name]] = replace(
+                start, config=with_flags(start.config, options), gate=Gate()
+            )
         rows[name] = file
     for row in rows.values():
         if isinstance(row.config, DiffusionConfig):
             checked_prior(row.config, row.lora).check_prompt(options.prompt or "")
-    return rows
+    return rows, starts
 
 
 def _classifier_choice(
@@ -86,18 +95,11 @@ def _classifier_choice(
     return specs[0] if specs else CLIP
 
 
-def _probe_data(config: EvaluateConfig, listing: Listing, first: GlassesFile | None) -> Listing:
-    """Where a new probe learns its head. Never the images that are about to be scored."""
-    if config.train_data:
-        return discover(
-            config.train_data, config.dataset.class_names, depth=config.dataset.bit_depth
-        )
-    path, names, depth = training_data(first) if first else (None, None, None)
-    if path and path.exists():
-        return discover(path, names, depth=depth)
-    if "train" in listing.splits and len(listing.splits) > 1:
-        return listing
-    raise UserError("a new probe needs training images; give them in --train-data")
+class TrainingImages(NamedTuple):
+    train: Dataset
+    validation: Dataset
+    positions: dict[str, int]  # of the classes that the classifier knows
+    has_labels: bool
 
 
 @dataclass
@@ -107,11 +109,13 @@ class Plan:
     spec: ClassifierSpec
     positions: dict[str, int]  # each test class's place among the logits
     test: Dataset
-    probe_images: Dataset | None  # for a probe that has no head yet
+    training: TrainingImages | None  # for a probe that has no head yet, and for baselines
     probe_saw: Seen
     oracle_prompts: list[str]  # by class, if they were asked for
     is_imagenet: bool
     runs: dict[str, str]  # the paths that were given, by their rows' names
+    starts: dict[str, str]  # the row from which each run started
+    has_labels: bool
 
     @property
     def on_sample(self) -> bool:
@@ -132,7 +136,7 @@ def make_plan(
     if first and config.damage.difficulty is None:
         config = updated(config, {"difficulty": first.training.difficulty})
     dataset, damage = config.dataset, config.damage
-    listing = read_data(dataset, listing)
+    listing = read_data(dataset, listing, damage)
 
     specs = [file.classifier for file in glasses if file.classifier]
     choice = _classifier_choice(config.model, specs) if network is None else own_name(network)
@@ -142,9 +146,12 @@ def make_plan(
     # A run's probe has met that run's images, whichever row it scores.
     owners = [f for f in glasses if f.classifier and f.classifier.probe is spec.probe]
     probe_saw = [file.seen for file in (*owners, lender(choice, spec)) if file and spec.probe]
-    source = None
-    if spec.needs_fitting:
-        source = _probe_data(config, listing, first)
+    needs_probe = spec.needs_fitting
+    needs_training = needs_probe or config.baselines
+    source = training_listing(config, listing, first) if needs_training else None
+    if needs_probe:
+        if source is None:
+            raise UserError("a new probe needs training images; give them in --train-data")
         check_trainable(source)
         spec = replace(spec, classes=source.classes)
         spec, positions = choose_classifier(spec, listing, config.model)
@@ -155,28 +162,41 @@ def make_plan(
 
     items = items_to_score(listing, config.subset, has_data)
     side = typical_side(items)
-    rows = _with_bases(named, config, side)
+    runs = dict(zip(named, paths, strict=True))
+    rows, starts = _rows(named, runs, config, side)
     unused = unused_flags([row.config for row in rows.values()], config.edit)
     unused |= spec.unused_flags() | damage.unused_flags()
-    unused |= {} if source else {"train_data": "no new probe is fitted"}
+    unused |= {} if needs_training else {"train_data": "no new probe or baseline is fitted"}
     refuse_unused(given, EvaluateConfig(), unused)
 
-    probe_images = checked_split(source, RunOptions.validation_size, dataset)[0] if source else None
-    probe_saw += [probe_images.record(with_sources=True)] if probe_images else []
-    test = checked_test_set(items, config, [*probe_saw, *(file.seen for file in glasses)])
+    training = None
+    if source:
+        if spec.has_own_head and not spec.among:  # it also knows classes that only training has
+            known = match_classes(source.classes, spec.classes)
+            others = [label for label in source.classes if label.id not in known]
+            spec = replace(spec, classes=spec.classes + others)
+        train, validation, _ = checked_split(source, RunOptions.validation_size, dataset)
+        known = match_classes(source.classes, spec.classes) if source.names else {"": 0}
+        training = TrainingImages(train, validation, known, bool(source.names))
+    # What a new probe or a baseline has met is kept out of the test.
+    met = [data.record(with_sources=True) for data in training[:2]] if training else []
+    probe_saw += met[:1] if needs_probe else []
+    records = [*probe_saw, *(met if config.baselines else ()), *(file.seen for file in glasses)]
+    test = checked_test_set(items, config, records)
     degraded = f", degraded by {' '.join(damage.degrade)}" if damage.degrade else ""
     say(f"kept: {len(test):,} to test on{degraded}")
-    is_imagenet = side > SMALL_IMAGE and all(map(WORDNET_ID.fullmatch, listing.names))
-    runs = dict(zip(named, paths, strict=True))
+    is_imagenet = side > SMALL_IMAGE and all(map(WORDNET_ID.fullmatch, listing.names or [""]))
     return Plan(
-        config,
-        rows,
-        spec,
-        positions,
-        test,
-        probe_images,
-        merged(probe_saw),
-        prompts,
-        is_imagenet,
-        runs,
+        config=config,
+        rows=rows,
+        spec=spec,
+        positions=positions,
+        test=test,
+        training=training,
+        probe_saw=merged(probe_saw),
+        oracle_prompts=prompts,
+        is_imagenet=is_imagenet,
+        runs=runs,
+        starts=starts,
+        has_labels=bool(listing.names),
     )

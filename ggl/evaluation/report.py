@@ -5,11 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
+from ggl.classifiers.answers import AGREEMENT
 from ggl.data.corruptions import STANDARD
-from ggl.evaluation.page import Row, write_page
+from ggl.evaluation.page import write_page
 from ggl.evaluation.plan import Plan
 from ggl.evaluation.scoring import Outcome
-from ggl.evaluation.statistics import summarise, verdict
+from ggl.evaluation.statistics import compare, summarise
+from ggl.evaluation.verdicts import Row, is_still_improving, verdict
 from ggl.runtime.console import aligned, say
 from ggl.runtime.files import write_csv, write_json
 from ggl.runtime.outputs import Ledger
@@ -18,15 +20,34 @@ from ggl.runtime.runs import FORMAT
 
 def _summary(rows: list[Row]) -> str:
     mce = ["mCE"] if "mce" in rows[0] else []
-    heads = ["n", "top-1", "top-3", "top-5", *mce, "gain [95%]", "fixed", "broken", "ms/image"]
+    clean = ["clean"] if "clean_top1" in rows[0] else []
+    heads = [
+        "n",
+        "top-1",
+        "top-3",
+        "top-5",
+        *mce,
+        *clean,
+        "gain [95%]",
+        "fixed",
+        "broken",
+        "ms/image",
+    ]
     lines = [["", *heads, "policy"]]
     for row in rows:
         low, high = row["gain_interval"]
         paired = [f"{row['gain']:+.1f} [{low:+.1f}, {high:+.1f}]", row["fixed"], row["broken"]]
-        scores = [f"{row[key]:.2f}" for key in ("top1", "top3", "top5", "mce") if key in row]
+        keys = "top1", "top3", "top5", "mce", "clean_top1"
+        scores = [f"{row[key]:.2f}" for key in keys if key in row]
         name = row["name"] + (" (LEAKS THE LABEL)" if row.get("leaks_label") else "")
         cells = [name, row["n"], *scores, *(["", "", ""] if row is rows[0] else paired)]
-        lines.append([*map(str, cells), f"{row['ms_per_image']:.1f}", row.get("policy", "")])
+        lines.append(
+            [
+                *map(str, cells),
+                f"{row['ms_per_image']:.1f}",
+                row.get("setting") or row.get("policy", ""),
+            ]
+        )
     return aligned(lines)
 
 
@@ -42,13 +63,30 @@ def _by_corruption(rows: list[Row]) -> str:
 
 
 def _predictions(plan: Plan, outcomes: dict[str, Outcome]) -> Iterator[list[object]]:
-    items, classes = plan.test.items, plan.spec.classes
+    items, labels = plan.test.items, dict(enumerate(label.id for label in plan.spec.classes))
+    labels = labels if plan.has_labels else {i: label for label, i in plan.positions.items()}
     yield ["row", "image", "corruption", "severity", "label", "prediction", "rank"]
     for name, outcome in outcomes.items():
         results = zip(items, outcome.predictions.tolist(), outcome.ranks.tolist(), strict=True)
         for item, output, rank in results:
-            guess = classes[output].id if output < len(classes) else plan.spec.name_of(output)
+            guess = labels.get(output) or plan.spec.name_of(output)
             yield [name, item, item.corruption, item.severity or "", item.label, guess, rank + 1]
+
+
+def _judge(name: str, rows: dict[str, Row], plan: Plan, outcomes: dict[str, Outcome]) -> None:
+    """Add to a run's row how it compares with its start and with the baselines, and its verdict."""
+
+    def over(own: str, other: str) -> Row:
+        ranks = (outcomes[each].ranks.numpy() for each in (own, other))
+        return {"name": other} | compare(plan.test.items, *ranks)
+
+    row, plain_edit = rows[name], f"{name}:edit" if f"{name}:edit" in rows else name
+    if name in plan.starts:
+        row["over_start"] = over(plain_edit, plan.starts[name])
+    if baselines := [other for other in rows if "setting" in rows[other]]:
+        row["over_baseline"] = over(name, max(baselines, key=lambda other: rows[other]["top1"]))
+    row["still_improving"] = name in plan.runs and is_still_improving(plan.runs[name])
+    row["verdict"], row["advice"] = verdict(row, rows[plain_edit])
 
 
 def report(
@@ -68,8 +106,8 @@ def report(
         | notes.get(name, {})
         for name, outcome in outcomes.items()
     ]
-    for row in rows:
-        row |= {"verdict": verdict(row)} if row["name"] in examples else {}
+    for name in examples:
+        _judge(name, {row["name"]: row for row in rows}, plan, outcomes)
     with ledger.writing("predictions.csv") as path:
         write_csv(path, _predictions(plan, outcomes))
     with ledger.writing("results.json") as path:
@@ -79,9 +117,13 @@ def report(
     if len(rows[0].get("corruptions", ())) > 1:
         say(f"\n{_by_corruption(rows)}")
     say(f"\n{_summary(rows)}\n")
+    if not plan.has_labels:
+        say(f"There are no labels, so top-1 is {AGREEMENT}.")
+    for name, reason in context.get("skipped", {}).items():
+        say(f"{name} is skipped: {reason}")
     for row in rows:
         if "verdict" in row:
-            say(f"{row['name']}: {row['verdict']}")
+            say("\n  ".join([f"{row['name']}: {row['verdict']}", *row["advice"]]))
         if overlap := row.get("overlap"):
             say(f"warning: {overlap:,} test images are also training images of {row['name']}")
     say(f"wrote {ledger.folder / 'report.html'}, results.json and predictions.csv")

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from ggl.config import DamageOptions
-from ggl.data.dataset import Batch, Loader, as_pixels
+from ggl.data.dataset import Batch, as_pixels
 from ggl.data.degrade import degrade_each
 from ggl.data.filters import resized
+from ggl.data.loader import Loader
 from ggl.glasses.gate import Gate
 from ggl.runtime import devices, distributed
 from ggl.runtime.archive import read_archive, write_archive
@@ -56,6 +57,7 @@ class Scorer:
     folder: Path
     key: int  # of everything that all rows' logits depend on
     compiler: Compiler
+    clean: bool = False  # score the good pictures in place of the images
 
     @property
     def _fitting(self) -> int:
@@ -73,10 +75,12 @@ class Scorer:
         return min(self.micro_batch or self._fitting, each)
 
     def _path(self, key: int, span: range) -> Path:
-        return self.folder / f"{digest(self.key, key, span.start, span.stop):x}"
+        return self.folder / f"{digest(self.key, self.clean, key, span.start, span.stop):x}"
 
     def _logits(self, score: Score, batch: Batch) -> dict[str, Tensor]:
-        if kinds := self.damage.degrade:
+        if self.clean:
+            batch = batch if batch.targets is None else batch._replace(images=batch.targets)
+        elif kinds := self.damage.degrade:
             difficulty = self.damage.task_difficulty
             images = degrade_each(batch.images, kinds, self.seed, batch.ids, difficulty)
             batch = batch._replace(images=images)

@@ -10,7 +10,6 @@ from ggl.data.corruptions import STANDARD
 from ggl.data.listing import Item
 
 RESAMPLES = 2000
-_FEWEST_CHANGES = 6  # with fewer, all falling one way is no surprise: 2 / 2**5 is over 5%
 
 
 def image_weights(items: Sequence[Item]) -> np.ndarray:
@@ -80,11 +79,10 @@ def summarise(
     return row
 
 
-def verdict(row: dict[str, Any]) -> str:
-    low, high = row["gain_interval"]
-    if low <= 0 <= high or row["fixed"] + row["broken"] < _FEWEST_CHANGES:
-        return "no measurable effect"
-    return "helps" if low > 0 else "harms"
+def compare(items: Sequence[Item], ranks: np.ndarray, others: np.ndarray) -> dict[str, Any]:
+    """The paired gain of one row over another."""
+    row = _metrics(ranks, others, image_weights(items), np.array([item.source for item in items]))
+    return {key: value for key, value in row.items() if not key.startswith("top")}
 
 
 def mean_corruption_error(cells: list[dict[str, Any]]) -> float:

@@ -3,25 +3,27 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ggl.config import SAMPLE, EvaluateConfig, SubsetOptions
 from ggl.data.copies import Seen, merged
 from ggl.data.corruptions import STANDARD
 from ggl.data.dataset import Dataset
 from ggl.data.listing import Item, Listing
+from ggl.data.readers.discover import read_data
 from ggl.data.splits import for_testing, subset
-from ggl.glasses.file import GlassesFile
+from ggl.glasses.file import GlassesFile, Provenance
 from ggl.runtime.console import say
 from ggl.runtime.errors import UserError
-from ggl.runtime.records import updated
+from ggl.runtime.records import flattened, updated
 
 
-def training_data(glasses: GlassesFile) -> tuple[Path | None, Path | None, int | None]:
-    """The run's data, class-name file and bit depth, where it had them."""
-    data, names = glasses.training.data, glasses.training.class_names
-    if glasses.training.sample:
-        return SAMPLE, None, None
-    return Path(data) if data else None, Path(names) if names else None, glasses.training.bit_depth
+def training_data(glasses: GlassesFile | None) -> dict[str, Any]:
+    """The settings that name the run's data. Without a run, they are all unset."""
+    training = glasses.training if glasses else Provenance()
+    names = "data", "clean", "class_names", "bit_depth"
+    settings = {name: getattr(training, name) for name in names}
+    return settings | {"data": SAMPLE} if training.sample else settings
 
 
 def with_default_data(config: EvaluateConfig, first: GlassesFile | None) -> EvaluateConfig:
@@ -30,13 +32,25 @@ def with_default_data(config: EvaluateConfig, first: GlassesFile | None) -> Eval
         raise UserError(
             "the run was trained on a program's own Dataset; give test images in --data"
         )
-    data, names, depth = training_data(first) if first else (None, None, None)
-    if data in (None, SAMPLE):
+    own = training_data(first)
+    if own["data"] in (None, SAMPLE):
         say("No --data: using the bundled sample and small models. A demonstration, no benchmark.")
-    kinds = first.training.degrade if first and data else ("all",)
-    names, kinds = config.dataset.class_names or names, config.damage.degrade or kinds
-    settings = {"data": data or SAMPLE, "class_names": names, "degrade": kinds}
-    return updated(config, settings | {"bit_depth": config.dataset.bit_depth or depth})
+    own["degrade"] = first.training.degrade if first and own["data"] else ("all",)
+    own["data"], given = own["data"] or SAMPLE, flattened(config)
+    return updated(config, {name: given[name] or value for name, value in own.items()})
+
+
+def training_listing(
+    config: EvaluateConfig, listing: Listing, first: GlassesFile | None
+) -> Listing | None:
+    """What a new probe or a baseline learns from. Never the images that are about to be scored."""
+    settings = training_data(first)
+    if config.train_data:
+        settings = {"data": config.train_data, "clean": None}
+    if settings["data"] and Path(settings["data"]).exists():
+        own = updated(config, settings | {"download": False})
+        return read_data(own.dataset, damage=own.damage, role="training data")
+    return listing if "train" in listing.splits and len(listing.splits) > 1 else None
 
 
 def _filtered(items: list[Item], options: SubsetOptions) -> list[Item]:

@@ -32,6 +32,7 @@ class Provenance:
     sample: bool = False
     own_dataset: bool = False  # a program's Dataset, which has no path
     data: str | None = None
+    clean: str | None = None
     class_names: str | None = None
     bit_depth: BitDepth | None = None
     degrade: tuple[Kind, ...] = ()

@@ -18,7 +18,7 @@ _ADDED_OPTIONS: dict[int, Json] = {
     3: {"lens": False},
     4: {"editor": None, "method": None, "warmup": 20, "lr_decay": True}
     | {"class_outputs": None, "score_among": None}
-    | {"bit_depth": None, "group_copies": False},
+    | {"bit_depth": None, "group_copies": False, "clean": None},
 }
 # Before format 4, all of an editor's own networks were parts of one module, the tone.
 _RENAMED = {
@@ -92,7 +92,7 @@ def glasses_file(groups: dict[str, Json], header: Json) -> None:
     if header["format"] == 1:
         edit["tile"] = 0
         training |= {"own_dataset": False, "difficulty": None}
-    training["bit_depth"] = None
+    training |= {"bit_depth": None, "clean": None}
     if isinstance(classifier := header.get("classifier"), dict):
         classifier |= {"outputs": [], "among": []}
         if training.get("own_dataset"):

@@ -1,6 +1,6 @@
 """Trained glasses, for use in a program."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -131,7 +131,9 @@ class Glasses(nn.Module):
     def _classifier(self) -> Classifier:
         if self.spec is None:
             raise UserError("this LoRA names no classifier; call the glasses, then your own")
-        return load_classifier(self.spec, self.device, self.dtype, self._parts.network)
+        classifier = load_classifier(self.spec, self.device, self.dtype, self._parts.network)
+        classifier.shrinks = not self.config.squashes
+        return classifier
 
     @property
     def classes(self) -> list[str]:
@@ -151,19 +153,22 @@ class Glasses(nn.Module):
 
     @torch.no_grad()
     def _classified(self, images: Images, original_too: bool) -> Tensor:
-        def side(lengths: Sequence[int]) -> int:  # as images were loaded for validation
+        def side(lengths: Sequence[int]) -> int:
             return load_size(self.config, max(lengths), self._classifier.size)
 
         def logits(batch: Tensor) -> Tensor:
-            parts = [resized(x, [side(x.shape[2:])] * 2) for x in self._micro_batches(batch)]
+            parts: Iterable[Tensor] = self._micro_batches(batch)
+            if self.config.squashes:
+                parts = (resized(part, [side(part.shape[2:])] * 2) for part in parts)
             return torch.cat([self._logits(part, original_too) for part in parts]).to(batch.device)
 
         if len(images if isinstance(images, Tensor) else _pictures(images)) == 0:
             return torch.empty(0, 2, len(self.classes))
         if isinstance(images, Tensor):
             return logits(images[None] if images.ndim == 3 else images)
-        squares = [squashed(picture, side(picture.size)) for picture in _pictures(images)]
-        return torch.stack(self._by_size(squares, logits))
+        if self.config.squashes:  # by Pillow, as in validation
+            images = [squashed(picture, side(picture.size)) for picture in _pictures(images)]
+        return torch.stack(self._by_size(images, logits))
 
     def classify(self, images: Images) -> Tensor:
         """Logits under the run's policy. An image that it leaves alone costs no UNet pass."""

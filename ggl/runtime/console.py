@@ -1,7 +1,8 @@
 """Messages and progress go to standard output, which leaves standard error to mistakes."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from operator import length_hint
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -42,9 +43,9 @@ def progress(description: str, total: float, **options: Any) -> tqdm:
     )
 
 
-def tracked(description: str, work: Sequence[T]) -> Iterator[T]:
+def tracked(description: str, work: Iterable[T]) -> Iterator[T]:
     """The items of `work`, under a bar."""
-    with progress(description, len(work)) as bar:
+    with progress(description, length_hint(work)) as bar:
         for item in work:
             yield item
             bar.update()

@@ -14,7 +14,7 @@ from ggl.runtime.files import write_json
 from ggl.runtime.hub import CLASSIFIER_NAME, absolute_classifier, absolute_name, read_json
 from ggl.runtime.outputs import NOT_EMPTY, check_writable
 from ggl.runtime.records import Count, flattened, updated
-from ggl.runtime.runs import FORMAT, glasses_path
+from ggl.runtime.runs import CONFIG, FORMAT, glasses_path
 from ggl.runtime.seeds import digest
 from ggl.studies import published
 from ggl.training.settings import resolve
@@ -101,6 +101,7 @@ class _Study:
         if not (self.options.out / "results" / name / "results.json").exists():
             say(f"\n== training {name}")
             settings = self._settings("prior", "updates", "batch") | settings
+            settings |= {} if (folder / CONFIG).exists() else {"editor": "diffusion"}
             train(resolve(kind, settings | {"out": folder, "resume": True}))
         return folder
 

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from ggl.classifiers.classifier import Classifier
-from ggl.data.dataset import Batch
 from ggl.editors.editor import Editor
 from ggl.runtime import distributed
 from ggl.training.contexts import Contexts
 from ggl.training.crops import Crops
 from ggl.training.losses import Prediction, Term, cross_entropy
-from ggl.training.objective import Metrics, Progress
+from ggl.training.objective import Metrics, Progress, Update
 
 
 @dataclass
@@ -28,11 +27,12 @@ class Backprop:
     micro_batch: int
     crops: Crops | None = None
 
-    def update(self, batch: Batch, progress: Progress, step: Callable[[], None]) -> Metrics:
+    def update(self, batch: Update, progress: Progress, step: Callable[[], None]) -> Metrics:
         parameters = [p for p in self.editor.parameters() if p.requires_grad]
-        batch = self.crops(batch, progress.share) if self.crops else batch
         totals: dict[str, Tensor] = {}
         for part in batch.own_parts(self.micro_batch):
+            part = self.crops(part, progress.share) if self.crops else part
+
             # Edit, classify, and add up the weighted terms.
             output = self.editor(part.images, self.contexts(part, progress.share))
             prediction = Prediction(output, part, self.classifier)

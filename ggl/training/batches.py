@@ -1,19 +1,23 @@
 """Training's images: the two sets, and each update's batch with its damage and its targets."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ggl.config import DamageOptions, DataOptions
 from ggl.data.augment import flip_and_jitter
 from ggl.data.copies import Seen, merged
-from ggl.data.dataset import Batch, Dataset, Loader
+from ggl.data.dataset import Batch, Dataset
 from ggl.data.degrade import CLEAN_SHARE, degrade
 from ggl.data.listing import Class, Listing
+from ggl.data.loader import Loader, OwnSizeLoader, joined
 from ggl.data.readers.own import OwnListing
 from ggl.data.splits import batch_indices, checked_split
 from ggl.data.tasks import apply_tasks, background, without_background
+from ggl.runtime import distributed
 from ggl.runtime.console import say
 from ggl.runtime.seeds import digest, generator
+from ggl.training.objective import Update
 
 
 class TrainingSets(NamedTuple):
@@ -47,25 +51,50 @@ class Batches:
     augment: bool = False
     masks: bool = False
 
-    def __call__(self, update: int) -> Batch:
-        draws, kinds = range(update * self.size, (update + 1) * self.size), self.damage.degrade
+    def __call__(self, update: int) -> Update:
+        draws = range(update * self.size, (update + 1) * self.size)
         indices = batch_indices(self.seed, draws, len(self.loader.data))
-        batch, source = self.loader(indices), generator("batch", self.seed, update)
-        clean, masks = batch.images, self.loader.masks(indices) if self.masks else None
+        # An image gets new noise each time that it is drawn.
+        ids = [digest(self.loader.data.ids[i], n) for i, n in zip(indices, draws, strict=True)]
+        if isinstance(self.loader, OwnSizeLoader):
+            return _Photos(self.loader, indices, ids, self.augment)
+        batch, source = (
+            self.loader(indices)._replace(ids=ids),
+            generator("batch", self.seed, update),
+        )
+        masks = self.loader.masks(indices) if self.masks else None
         if self.augment:
-            clean, masks = flip_and_jitter(clean, masks, source)
+            batch, masks = flip_and_jitter(batch, masks, source)
 
-        images, outlines = apply_tasks(clean, kinds, self.damage.task_difficulty, source)
-        targets, known = clean if kinds else None, None
+        kinds, known = self.damage.degrade, None
+        clean = batch.images if batch.targets is None else batch.targets
+        images, outlines = apply_tasks(batch.images, kinds, self.damage.task_difficulty, source)
+        targets = clean if self.damage.leaves_clean_targets else None
         if outlines is not None:  # as in nature, a camouflaged object has no clean picture
-            clean, targets, masks = images, None, outlines if self.masks else None
+            clean, masks = images, outlines if self.masks else None
         if masks is not None:
             if targets is None:  # nobody knows how the object should look, so the label decides
                 known = background(masks)
             targets = without_background(clean, masks)
         if kinds:
             images = degrade(images, kinds, source, CLEAN_SHARE)
+        return batch._replace(images=images, targets=targets, known=known)
 
-        # An image gets new noise each time that it is drawn.
-        ids = [digest(image_id, draw) for image_id, draw in zip(batch.ids, draws, strict=True)]
-        return Batch(images, batch.labels, ids, targets, known)
+
+@dataclass
+class _Photos:
+    """An update's photos at their own sizes. They may be large, so few are decoded at a time."""
+
+    loader: OwnSizeLoader
+    indices: list[int]
+    ids: list[int]
+    augment: bool
+
+    def own_parts(self, size: int) -> Iterator[Batch]:
+        places = distributed.share(range(len(self.ids)))
+        photos = map(self._drawn, self.loader.singles(self.indices[i] for i in places), places)
+        return (part for batch in joined(photos) for part in batch.parts(size))
+
+    def _drawn(self, photo: Batch, place: int) -> Batch:
+        photo, source = photo._replace(ids=[self.ids[place]]), generator("flip", self.ids[place])
+        return flip_and_jitter(photo, None, source)[0] if self.augment else photo

@@ -1,5 +1,6 @@
 """Each objective, set up for the editor that it will train."""
 
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +9,9 @@ from torch import Tensor
 
 from ggl.classifiers.classifier import Classifier
 from ggl.config import RlConfig, SftConfig
-from ggl.data.dataset import Loader
+from ggl.data.dataset import Batch
+from ggl.data.filters import resized
+from ggl.data.loader import Loader
 from ggl.editors.building import diffusion_editor, tiled
 from ggl.editors.diffusion import DiffusionEditor
 from ggl.editors.editor import Context, Editor
@@ -31,11 +34,21 @@ def make_crops(
 ) -> Crops:
     """`classifier` is the one whose stages the loss compares, if it does."""
     shape = editor.unwrapped.tile_shape(loader.size, loader.size)
-    # SoftReLU takes its scale from its first input, which must not depend on rank or resuming.
-    first = loader(range(min(_CALIBRATION_IMAGES, len(loader.data))))
     if classifier:
-        classifier.maps(random_crops(first.images, shape, first.ids), len(losses.STAGE_WEIGHTS))
+        crops = [random_crops(x.images, shape, x.ids) for x in _calibration_images(loader)]
+        classifier.maps(torch.cat(crops), len(losses.STAGE_WEIGHTS))
     return (RestorerCrops if has_restorer else Crops)(shape[0])
+
+
+def soften_gradients(classifier: Classifier, loader: Loader) -> None:
+    classifier.soften_gradients()
+    shape = [min(loader.size, classifier.size or loader.size)] * 2
+    classifier(torch.cat([resized(x.images, shape) for x in _calibration_images(loader)]))
+
+
+def _calibration_images(loader: Loader) -> Iterator[Batch]:
+    """SoftReLU takes its scale from its first input, which must not depend on rank or resuming."""
+    return loader.batches(loader.spans(_CALIBRATION_IMAGES)[:1])
 
 
 def make_backprop(

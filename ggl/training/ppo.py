@@ -4,7 +4,7 @@ Each denoising step is an action, drawn from the sampler's Gaussian. A round rol
 scores the finished edits, and makes the steps of the better rollouts likelier.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,7 +19,7 @@ from ggl.editors.editor import finite_image
 from ggl.priors import lora
 from ggl.runtime.console import tracked
 from ggl.training.contexts import Contexts
-from ggl.training.objective import Metrics, Progress
+from ggl.training.objective import Metrics, Progress, Update
 from ggl.training.ratios import Ratios
 from ggl.training.rewards import Reward, all_rewards, reward_metrics
 from ggl.training.trajectories import Trajectories
@@ -68,7 +68,7 @@ class PPO:
         editor, least_std = self.editor, self.options.exploration
         self.steps = random_steps(editor.prior.schedule, editor.times, editor.config.eta, least_std)
 
-    def update(self, batch: Batch, progress: Progress, step: Callable[[], None]) -> Metrics:
+    def update(self, batch: Update, progress: Progress, step: Callable[[], None]) -> Metrics:
         parts, terms = batch.own_parts(self.micro_batch), len(batch.ids) * len(self.steps)
         if self.options.ppo_epochs == 1:  # the same gradient as below, with no replay
             rewards = self.one_pass_gradient(parts, progress, terms)
@@ -77,7 +77,7 @@ class PPO:
 
         # 1. Roll out, and score the edits.
         rollouts = [self.roll_out(part, progress) for part in tracked("rollouts", parts)]
-        rewards = all_rewards([rollout.rewards for rollout in rollouts], batch.images.device)
+        rewards = all_rewards([rollout.rewards for rollout in rollouts])
 
         ratios = Ratios(self.options.clip)
         for epoch in range(self.options.ppo_epochs):
@@ -125,7 +125,7 @@ class PPO:
         self.trajectories.draw(progress.update, part.images, states[:-1], edited, decode)
         return Rollout(eps_fn, states, log_probs, self.reward(edited, part.images, part.labels))
 
-    def one_pass_gradient(self, parts: Sequence[Batch], progress: Progress, terms: int) -> Tensor:
+    def one_pass_gradient(self, parts: Iterable[Batch], progress: Progress, terms: int) -> Tensor:
         """Accumulate the first epoch's gradient while rolling out. Returns the round's rewards.
 
         In the first epoch the ratio is 1, so the gradient is -sum(advantage x g) / terms, where g
@@ -140,7 +140,7 @@ class PPO:
             for factor, copy in copies.items():
                 sums[factor] = sums.get(factor, 0) + torch.tensordot(weights, copy.grad, 1)
 
-        rewards = all_rewards([rollout.rewards for rollout in rollouts], self.editor.prior.device)
+        rewards = all_rewards([rollout.rewards for rollout in rollouts])
         mean, std = rewards.mean(), rewards.std() + 1e-8
         for factor, (plain, rewarded) in sums.items():
             factor.grad = (mean * plain - rewarded) / (std * terms)

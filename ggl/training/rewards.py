@@ -80,10 +80,11 @@ class Reward:
         return reward if self.function else reward.clamp(-LIMIT, LIMIT)
 
 
-def all_rewards(own: list[Tensor], device: torch.device) -> Tensor:
+def all_rewards(own: list[Tensor]) -> Tensor:
     """The round's, from the micro-batches of every process."""
     gathered = distributed.gathered([rewards.cpu() for rewards in own])
-    return torch.cat([rewards for process in gathered for rewards in process]).to(device)
+    everyones = torch.cat([rewards for process in gathered for rewards in process])
+    return everyones.to(own[0].device) if own else everyones
 
 
 def reward_metrics(rewards: Tensor) -> dict[str, float]:

@@ -3,9 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ggl.config import (
-    TrainConfig,
-)
+from ggl.config import TrainConfig
 from ggl.data.copies import Seen, merged
 from ggl.glasses.file import GlassesFile, Provenance
 from ggl.training.loop import Validation
@@ -26,6 +24,7 @@ def provenance(config: TrainConfig, on_sample: bool) -> Provenance:
         sample=on_sample,
         own_dataset=not (on_sample or data),
         data=str(data) if data else None,
+        clean=str(config.damage.clean) if config.damage.clean else None,
         class_names=str(names) if names else None,
         bit_depth=config.dataset.bit_depth,
         degrade=config.damage.degrade,
@@ -35,7 +34,9 @@ def provenance(config: TrainConfig, on_sample: bool) -> Provenance:
 
 def validated_glasses(validator: Validator, glasses: GlassesFile, progress: Progress) -> Validation:
     metrics, gate = validator()
-    summary = f"validation top-1 {metrics['original']:.1f}% -> {metrics['accuracy']:.1f}%"
+    summary = (
+        f"validation {validator.measure} {metrics['original']:.1f}% -> {metrics['accuracy']:.1f}%"
+    )
     summary += f", reward {metrics['reward']:.4g}" if "reward" in metrics else ""
     trained = replace(
         glasses,

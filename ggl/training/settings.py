@@ -24,7 +24,7 @@ _NO_LENGTH: Settings = dict.fromkeys(("minutes", "epochs", "updates"))
 # A resumed run may move to another machine, find its data elsewhere, or go on for longer.
 _MAY_CHANGE = {"out", "resume", "data", "class_names", "download", "skip_unreadable", *_NO_LENGTH}
 _MAY_CHANGE |= {"device", "precision", "compile", "micro_batch", "recompute", "checkpoint_minutes"}
-_MAY_CHANGE |= {"tensorboard", "dry_run", "queries", "bit_depth", "class_outputs"}
+_MAY_CHANGE |= {"clean", "tensorboard", "dry_run", "queries", "bit_depth", "class_outputs"}
 
 
 def recipe_defaults(kind: type[T], recipe: str | None = None) -> T:
@@ -37,7 +37,7 @@ def recipe_defaults(kind: type[T], recipe: str | None = None) -> T:
 def _with_absolute_paths(config: T) -> T:
     """Paths that mean the same from any working directory."""
     settings = flattened(config)
-    makers = dict.fromkeys(("data", "class_names", "class_outputs"), Path.resolve)
+    makers = dict.fromkeys(("data", "clean", "class_names", "class_outputs"), Path.resolve)
     namers = {"prior": absolute_name, "init": absolute_name, "classifier": absolute_classifier}
     changes: Settings = {
         name: make(settings[name]) for name, make in (makers | namers).items() if settings.get(name)

@@ -23,7 +23,7 @@ from ggl.editors.gains import details
 from ggl.runtime.console import tracked
 from ggl.training.contexts import Contexts
 from ggl.training.losses import pixel_error
-from ggl.training.objective import Metrics, Progress
+from ggl.training.objective import Metrics, Progress, Update
 from ggl.training.ppo import advantages_of, clipped_loss
 from ggl.training.ratios import Ratios
 from ggl.training.rewards import Reward, all_rewards, reward_metrics
@@ -100,7 +100,7 @@ class Reinforce:
     trajectories: Trajectories
     untuned: Callable[[Tensor, Context], Tensor]  # the editor before any training
 
-    def update(self, batch: Batch, progress: Progress, step: Callable[[], None]) -> Metrics:
+    def update(self, batch: Update, progress: Progress, step: Callable[[], None]) -> Metrics:
         rewards = []
         for part in tracked("rollouts", batch.own_parts(self.micro_batch)):
             output = self.editor(part.images, self.contexts(part, progress.share))
@@ -110,7 +110,7 @@ class Reinforce:
             (loss * len(part.ids) / len(batch.ids)).backward()
             rewards.append(group.rewards)
         step()
-        return reward_metrics(all_rewards(rewards, batch.images.device))
+        return reward_metrics(all_rewards(rewards))
 
     @torch.no_grad()
     def roll_out(self, part: Batch, output: Tensor, progress: Progress) -> Group:
@@ -142,7 +142,7 @@ class Reinforce:
 class ReplayedReinforce(Reinforce):
     """For --ppo-epochs above 1: several updates from the same groups, under PPO's clip."""
 
-    def update(self, batch: Batch, progress: Progress, step: Callable[[], None]) -> Metrics:
+    def update(self, batch: Update, progress: Progress, step: Callable[[], None]) -> Metrics:
         def edit(part: Batch) -> Tensor:
             return self.editor(part.images, self.contexts(part, progress.share))
 
@@ -159,5 +159,5 @@ class ReplayedReinforce(Reinforce):
                 loss = loss + self.penalties(group, output, progress)
                 (loss * len(output) / len(batch.ids)).backward()
             step()
-        rewards = all_rewards([group.rewards for group in groups], batch.images.device)
+        rewards = all_rewards([group.rewards for group in groups])
         return reward_metrics(rewards) | ratios.metrics()

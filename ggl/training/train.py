@@ -6,13 +6,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ggl.classifiers.answers import AGREEMENT, with_answers
 from ggl.classifiers.classifier import load_classifier
 from ggl.classifiers.functions import check_gradient
 from ggl.classifiers.probe import fit_probe
 from ggl.classifiers.spec import ClassifierSpec, own_name
 from ggl.config import CLIP, ORACLE_TEMPLATE, SAMPLE_CLASSIFIER, RlConfig, SftConfig
-from ggl.data.dataset import Loader, check_masks, typical_side
+from ggl.data.dataset import check_masks, typical_side
 from ggl.data.listing import Listing
+from ggl.data.loader import Loader, OwnSizeLoader
 from ggl.data.names import prompts_for
 from ggl.data.readers.discover import read_data
 from ggl.data.splits import check_trainable, for_training, has_validation
@@ -30,9 +32,15 @@ from ggl.runtime.seeds import digest
 from ggl.training.batches import Batches, checked_sets
 from ggl.training.checkpoint import read_checkpoint
 from ggl.training.contexts import Contexts, Oracle
+from ggl.training.default_editor import with_default_editor
 from ggl.training.loop import Loop
 from ggl.training.objective import Objective
-from ggl.training.objectives import make_backprop, make_crops, make_policy_gradient
+from ggl.training.objectives import (
+    make_backprop,
+    make_crops,
+    make_policy_gradient,
+    soften_gradients,
+)
 from ggl.training.optimiser import Optimiser
 from ggl.training.ppo import random_steps
 from ggl.training.queries import Queries
@@ -46,7 +54,7 @@ from ggl.training.validation import Validator
 Config = SftConfig | RlConfig
 Network = Callable[..., Any] | None  # a program's own classifier
 
-_RESTORER_RATE = 0.5  # of --lr
+_RESTORER_RATE = 0.5  # of --lr; labels and rewards are noisier than clean targets, and get half
 _MOST_VALIDATION_DRAWS = 4
 
 
@@ -68,11 +76,12 @@ def assemble(
     # 1. Decide what to train, and find every mistake that needs no weights.
     if on_sample := dataset.data is None and listing is None:
         say("No --data: using the bundled sample and small models. A demonstration, no benchmark.")
-    listing = read_data(dataset, listing)
+    listing = read_data(dataset, listing, config.damage)
+    side = typical_side(for_training(listing, run.validation_size).train)
+    config = with_default_editor(config, side, device)
     init, signal = read_init(config.weights.init, config.edit, folder), _signal(config)
     spec, positions = _classifier_spec(config, listing, init, network, on_sample)
-    split = for_training(listing, run.validation_size)
-    edit = choose_config(config.edit, init, typical_side(split.train), signal)
+    edit = choose_config(config.edit, init, side, signal)
     oracle = _oracle(config, edit, spec)
     on_crops = isinstance(config, SftConfig) and _has_clean_loss(config) and edit.tile > 0
     _check_editor(config, edit, init)
@@ -94,30 +103,44 @@ def assemble(
     editor = trainable_editor(edit, init, config.weights, signal, run.seed, device, dtype)
     say(f"editor: {edit}; classifier: {spec.name}; {device}, {dtype}")
     say(f"scoring: {classifier.outputs}")
+    classifier.shrinks = not edit.squashes
     size = load_size(edit, sets.train.side, classifier.size)
-    loader, held_out = (Loader(data, size, positions, device) for data in sets[:2])
+    # Only tiles show an editor a photo's own scale, and masks are read as squares.
+    is_own_size = not (edit.squashes or config.damage.degrade)
+    wanted = is_own_size and edit.tile > 0 and not config.masks, is_own_size
+    loader, held_out = (
+        OwnSizeLoader(data, data.side, positions, device)
+        if own
+        else Loader(data, size, positions, device)
+        for data, own in zip(sets[:2], wanted, strict=True)
+    )
     if spec.needs_fitting:
         spec = fit_probe(classifier, spec, loader)
     if spec.is_users_code and isinstance(config, SftConfig):
         check_gradient(spec.name, classifier, loader([0]).images)
     # A pixel costs a classifier far less than it costs a prior.
-    heaviest = max(edit.cost_side(size), (classifier.size or 0) // 4)
-    heaviest = edit.cost_side(min(size, edit.tile)) if on_crops else heaviest
+    heaviest = max(edit.cost_side(loader.size), (classifier.size or 0) // 4)
+    heaviest = edit.cost_side(min(loader.size, edit.tile)) if on_crops else heaviest
     micro_batch = hardware.micro_batch or devices.micro_batch_for(device, heaviest, training=True)
     micro_batch = min(micro_batch, -(-config.optimiser.batch // distributed.world_size()))
 
     # 3. Choose the objective, the validation and the optimiser.
-    contexts, queries, has_restorer = (
-        Contexts(run.seed, oracle),
-        Queries(),
-        trains_restorer(edit, signal),
-    )
+    contexts, queries = Contexts(run.seed, oracle), Queries()
+    has_restorer = trains_restorer(edit, signal)
+    if has_restorer and not on_crops and isinstance(config, SftConfig):
+        soften_gradients(classifier, loader)
+    if not listing.names:
+        say(f"no labels, so validation scores {AGREEMENT}")
+        classify = queries.counted(classifier) if isinstance(config, RlConfig) else classifier
+        held_out = with_answers(held_out, classify, classifier.outputs)
+        loader = loader if on_crops else with_answers(loader, classify, classifier.outputs)
     validator = Validator(
         editor, classifier, None, held_out, config.damage, config.policy, micro_batch, folder
     )
-    if has_restorer and on_crops:  # it can learn from so few photos that their tenth is too few
+    validator.measure = "top-1" if listing.names else "agreement"
+    if has_restorer and on_crops and config.damage.degrade:  # a tenth of its photos may be too few
         validator.draws = min(_MOST_VALIDATION_DRAWS, run.validation_size // len(sets.validation))
-    rates = {"restorer": _RESTORER_RATE}
+    rates = {"restorer": _RESTORER_RATE if on_crops else _RESTORER_RATE / 2}
     objective: Objective
     if isinstance(config, SftConfig):
         compared = classifier if config.loss.feature_weight else None

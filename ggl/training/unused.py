@@ -44,7 +44,7 @@ def check_flags_take_effect(
         unused_flags([editor], config.edit) | spec.unused_flags() | config.damage.unused_flags()
     )
     if not (config.damage.leaves_clean_targets or config.masks):
-        reasons["pixel_weight"] = "no image has a target, without --degrade or --masks"
+        reasons["pixel_weight"] = "no image has a target, without --degrade, --clean or --masks"
     if not isinstance(editor, DiffusionConfig):
         reasons["rank targets recompute tone"] = "a restorer has no prior and no LoRA"
     elif has_init:

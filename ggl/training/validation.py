@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ggl.config import DamageOptions
-from ggl.data.dataset import Loader
 from ggl.data.degrade import degrade_each
+from ggl.data.filters import resized
+from ggl.data.loader import Loader
 from ggl.data.pictures import save_sheet
 from ggl.diffusion.noise import Noise
 from ggl.editors.editor import Context, Editor
@@ -20,7 +21,7 @@ from ggl.runtime import distributed, runs
 from ggl.runtime.console import tracked
 from ggl.training.objective import Metrics
 
-_PICTURED = 8
+_PICTURED, _PICTURED_SIDE = 8, 256
 
 
 class Scores(NamedTuple):
@@ -49,12 +50,13 @@ class Validator:
     policy: str  # the kind of gate, or auto
     micro_batch: int
     folder: Path
+    measure: str = "top-1"  # or, without labels, agreement
     draws: int = 1  # how many times each image is degraded
 
     @property
     def clean_count(self) -> int:
-        """Under --degrade, a third of the images that choose the gate are clean."""
-        wanted = self.damage.degrade and self.policy != "always"
+        """Where there are clean pictures, they are a third of the images that choose the gate."""
+        wanted = (self.damage.degrade or self.damage.clean) and self.policy != "always"
         return (len(self.loader.data) + 1) // 2 if wanted else 0
 
     @property
@@ -63,10 +65,10 @@ class Validator:
         return (2 + (self.reward is not None)) * images
 
     def __call__(self) -> tuple[Metrics, Gate]:
-        count, kinds = len(self.loader.data), self.damage.degrade
+        count = len(self.loader.data)
         with torch.compiler.set_stance("force_eager"):  # too little work to repay graphs of its own
-            scores = _joined([self._scores(count, kinds, draw) for draw in range(self.draws)])
-            clean = self._scores(self.clean_count, ()) if self.clean_count else None
+            scores = _joined([self._scores(count, draw) for draw in range(self.draws)])
+            clean = self._scores(self.clean_count, None) if self.clean_count else None
         metrics = {
             "n": len(scores.labels),
             "original": _accuracy(scores.before, scores.labels),
@@ -83,21 +85,25 @@ class Validator:
         return metrics, choose_gate(scores.before, scores.after, scores.labels, self.policy)
 
     @torch.no_grad()
-    def _scores(self, count: int, kinds: tuple[str, ...], draw: int = 0) -> Scores:
-        """For `count` images spread over the set, degraded by `kinds`."""
-        total, size = len(self.loader.data), self.micro_batch
+    def _scores(self, count: int, draw: int | None) -> Scores:
+        """For `count` images spread over the set: a draw of their damage, or else clean."""
+        total, size, damage = len(self.loader.data), self.micro_batch, self.damage
         indices = distributed.share([i * total // count for i in range(count)])
+        groups = [indices[start : start + size] for start in range(0, len(indices), size)]
         rows, pairs = [], list[Tensor]()
-        for start in tracked("validating", range(0, len(indices), size)):
-            images, labels, ids, *_ = self.loader(indices[start : start + size])
-            if kinds:
-                images = degrade_each(images, kinds, draw, ids, self.damage.task_difficulty)
+        for images, labels, ids, clean, *_ in tracked("validating", self.loader.batches(groups)):
+            if draw is None and clean is not None:
+                images = clean
+            elif draw is not None and damage.degrade:
+                images = degrade_each(images, damage.degrade, draw, ids, damage.task_difficulty)
             edited = self.editor.edit(images, Context(Noise(0, ids)))
             drift = (edited - images).abs().mean((1, 2, 3))
             reward = self.reward(edited, images, labels) if self.reward else torch.zeros(len(ids))
             scores = (self.classifier(images), self.classifier(edited), labels, drift, reward)
             rows.append(Scores(*(column.cpu() for column in scores)))
-            pairs.extend(torch.stack([images, edited], 1)[: _PICTURED - len(pairs)])
-        if distributed.is_main() and kinds == self.damage.degrade:
+            if room := _PICTURED - len(pairs):
+                side = [min(self.loader.size, _PICTURED_SIDE)] * 2
+                pairs.extend(torch.stack([resized(x[:room], side) for x in (images, edited)], 1))
+        if distributed.is_main() and draw is not None:
             save_sheet(self.folder / runs.SHEET, pairs)
         return _joined([row for part in distributed.gathered(rows) for row in part])
