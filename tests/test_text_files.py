@@ -28,6 +28,11 @@ def table(text, encoding="utf-8"):
         ",file,label,notes\n0,img/a.png,café,nice; sharp\n1,img/b.png,7\n2,img/b.png,7,\n",
         "sep=;\npath;label;;\nimg/a.png;café;;\nimg/b.png;7;;\n",
         'path,label,notes,dataset\nimg/a.png,café,"two\nlines, short",voc\nimg/b.png,7,5",voc',
+        'path,label,notes\nimg/a.png,café,"soft\n\nred, ""big"", wet, old"\nimg/b.png,7,\n',
+        'notes,path,label\n"like\nimg/b.png",img/a.png,café\n,img/b.png,7\n',
+        "path,label,is_validated\nimg/a.png,café,True\nimg/b.png,7,False\n",
+        "path,label,invalid\nimg/a.png,café,0\nimg/b.png,7,1\n",
+        "filename,7,café,train,test tube\nimg/a.png,0,1,0,0\nimg/b.png,1,0,0,0\n",
         "filename, 7, café, label\nimg/a.png, 0, 1, 0\nimg/b.png, 1, 0, 0\n",
         "filename,7,café,label,notes\nimg/a.png,0,1.0e+00,0,x\nimg/b.png,1,0,0,y\n",
         "id,label\na,café\nb,7\n",
@@ -57,6 +62,13 @@ def test_a_split_column():
         ('path,label\nimg/a.png,"cat\nimg/b.png,dog\n', "line 2.*quote"),
         ('path,label,notes\nimg/a.png,cat,"big\nimg/b.png,dog\n', "line 2.*quote"),
         ('path,label,notes\nimg/a.png,cat,"big\nimg/b.png,dog,5"\n', "line 2.*quote"),
+        ('id,label,notes\na,cat,"big\nb,dog,5"\n', "line 2.*quote"),
+        ('notes,id,label\n"big,a,cat\n5",b,dog\n', "line 2.*quote"),
+        ('path,label,"notes\nimg/a.png,cat,5"\nimg/b.png,dog,\n', "line 1.*quote"),
+        ("path,label,dataset\nimg/a.png,x,tr\nimg/b.png,y,te\n", "line 2: 'tr' under dataset"),
+        ("path,label,test\nimg/a.png,x,\nimg/b.png,y,x\n", "line 2: '' under test"),
+        ("path,label,test_row\nimg/a.png,x,0\nimg/b.png,y,1\n", "line 2: '0' under test_row"),
+        ("filename,bus,train\nimg/a.png,1,0\nimg/b.png,1,1\n", "line 3.*one-hot"),
         ("path,label,partition\nimg/a.png,x,train\nimg/b.png,y,\n", "line 3: '' under partition"),
         ("path,label,dataset\nimg/a.png,x,train\nimg/b.png,y,eval\n", "line 3: 'eval'"),
         ("path,label,is_valid\nimg/a.png,x,True\nimg/b.png,y,\n", "line 3: '' under is_valid"),
@@ -95,6 +107,9 @@ def named(text, name="names.txt", ids=("0", "1")):
         ",category_id,name\n0,1,café\n1,0,sea horse\n",
         "index,code,name\n0,1,café\n1,0,sea horse\n",
         ",name,notes\n0,sea horse,x\n1,café,y\n",
+        'id,name,notes\n0,sea horse,"small\nslow, shy, odd"\n1,café,\n',
+        'id,name\n0,"sea\nhorse"\n1,café\n',
+        "1 - café\n0 - sea horse\n",
         "0\tsea horse\n1\tcafé\n",
         "# classes\n00 sea horse\n01: café\n",
     ],
@@ -117,6 +132,11 @@ def test_names_as_json(text):
         (",category_id,name\n0,1,a\n1,2,b\n", "class 0"),
         ("id,rank,name\n0,1,a\n1,0,b\n", "which column"),
         ('0,"a\nb"\n1,c\n', "quotes"),
+        ('id,name\n0,"a\n2,b"\n1,c\n', "quote"),
+        *[(f"cat{x}1\ndog{x}0\n", "id,name") for x in (": ", "=", " ", " - ", "|")],
+        ("cat (2)\ndog (1)\n", "id,name"),
+        ("1. cat\n0. dog\n", "id,name"),
+        ("cat: 1\ndog\n", "id,name"),
         ("0,a\n0,b\n1,c\n", "twice"),
     ],
 )
@@ -141,7 +161,16 @@ def test_a_split_column_is_known_by_its_cells():
 
 @pytest.mark.parametrize(
     ("head", "cells", "other"),
-    [("is_valid", "False True", "val"), ("is_train", "1 0", "test"), ("use", "train dev", "val")],
+    [
+        ("is_valid", "False True", "val"),
+        ("is_train", "1 0", "test"),
+        ("use", "train dev", "val"),
+        ("test", "0 1", "test"),
+        ("valid", "no yes", "val"),
+        ("holdout", "FALSE TRUE", "test"),
+        ("in_test", "N Y", "test"),
+        ("train", "True False", "test"),
+    ],
 )
 def test_split_columns_by_other_names(head, cells, other):
     text = "path,label,{}\nimg/a.png,x,{}\nimg/b.png,y,{}\n".format(head, *cells.split())
@@ -149,6 +178,28 @@ def test_split_columns_by_other_names(head, cells, other):
         "train": "x",
         other: "y",
     }
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("path,label,test\nimg/a.png,0,0\nimg/b.png,1,1", {"train": "0", "test": "1"}),
+        ("path,x,y,test\nimg/a.png,1,0,0\nimg/b.png,0,1,1", {"train": "x", "test": "y"}),
+        ("path,x,train,is_test\nimg/a.png,1,0,0\nimg/b.png,0,1,1", {"train": "x", "test": "train"}),
+    ],
+)
+def test_a_split_flag_among_labels_of_0_and_1(text, expected):
+    assert {name: items[0].label for name, items in table(text).splits.items()} == expected
+
+
+def test_a_split_flag_in_json():
+    tiny.picture(Path("a.png"))
+    Path("metadata.jsonl").write_text('{"file_name": "a.png", "label": "x", "in_test": true}')
+    assert discover(Path()).splits.keys() == {"test"}
+
+
+def test_a_list_of_names_may_hold_some_numbers():
+    assert named("Boeing 737\nglider") == {"0": "Boeing 737", "1": "glider"}
 
 
 def test_a_bare_name_never_means_a_test_image_or_either_of_two():

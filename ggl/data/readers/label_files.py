@@ -1,11 +1,13 @@
 """Data sets whose labels are in a file: any CSV, or the one that each of their folders holds."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from ggl.data.listing import Listing, split_named
+from ggl.data.readers.clips import clip_folders
 from ggl.data.readers.folders import subfolders
-from ggl.data.readers.tables import add_rows, csv_rows
+from ggl.data.readers.tables import add_rows, csv_rows, is_split_heading
 from ggl.data.readers.text import Rows, read_text
 from ggl.runtime.errors import UserError
 
@@ -18,7 +20,7 @@ def _json_rows(path: Path) -> tuple[list[str], Rows]:
             entry = json.loads(line) if line.strip() else None
             if entry is None:
                 continue
-            header += ["split"] if "split" in entry and not rows else []
+            header += [] if rows else [key for key in dict(entry) if is_split_heading(key)]
             if not all(isinstance(entry[key], str | int) for key in header):
                 raise TypeError
         except (ValueError, KeyError, TypeError) as error:
@@ -49,4 +51,7 @@ def labelled_by_file(root: Path) -> Listing | None:
     for path, name in files.items():
         header, rows = _json_rows(path) if path.suffix.lower() == ".jsonl" else csv_rows(path)
         add_rows(listing, path, header, rows, split_named(name) or "all")
+    for items in listing.splits.values():
+        clips = clip_folders([(item.path, item.label) for item in items])
+        items[:] = [replace(item, folder=clip) for item, clip in zip(items, clips, strict=True)]
     return listing if files else None

@@ -12,7 +12,8 @@ from ggl.runtime.errors import UserError
 
 _NAME_HEADINGS = ("name", "classname", "labelname", "description", "label", "class", "category")
 _ROW_NUMBERS = ("", "index", "unnamed0")  # pandas adds them, so any other ids come first
-_PAIR = re.compile(r"""["']?([^\s,;:=|"']+)["']?(\s*[\s,;:=|]\s*)(.+)""")
+_PAIR = re.compile(r"""["']?([^\s,;:=|"']+)["']?(\s+-\s+|\s*[\s,;:=|]\s*)(.+)""")
+_NUMBERED = re.compile(r"\W*\d+\W+\w.*|.*\w\W+\d+\W*")
 
 Pairs = list[tuple[str, str]]
 
@@ -44,6 +45,9 @@ def _under_headings(path: Path, wanted: set[str]) -> Pairs:
     heads = [heading(cell) for cell in table[0][1]]
     rows = [cells + [""] * len(heads) for _, cells in table[1:]]
     name = next(heads.index(head) for head in _NAME_HEADINGS if head in heads)
+    for (line, _), row in zip(table[1:], rows, strict=True):
+        if re.search(r"\n.*[\t;,|]", row[name]):
+            raise UserError(f"{path}, line {line}: a name holds rows; close or remove its quote")
     columns = {i: tuple(class_key(tidy(row[i])) for row in rows) for i in range(len(heads))}
     ids = [i for i, cells in columns.items() if i != name and wanted & set(cells)]
     ids = [i for i in ids if heads[i] not in _ROW_NUMBERS] or ids
@@ -60,6 +64,10 @@ def _from_lines(path: Path, text: str, wanted: set[str]) -> Pairs | list[str]:
     for match in (match for match in found if match[3] == _unquoted(match[3])):
         if match[3][0] == '"' or any(d in match[2] and d in match[3] for d in "\t;,|"):
             raise UserError(f"{path} has extra cells or quotes in '{match[0]}'; write id,name")
+    if lines and not found and all(map(_NUMBERED.fullmatch, lines)):
+        raise UserError(
+            f"the number in '{lines[0]}' in {path} may be an id; write lines as id,name"
+        )
     return [(m[1], _unquoted(m[3])) for m in found] or [_unquoted(line) for line in lines]
 
 
@@ -68,7 +76,7 @@ def _check_order(path: Path, pairs: Pairs) -> None:
     for label, name in pairs:
         if not (label.isdecimal() or WORDNET_ID.fullmatch(label)):
             raise UserError(f"{path} doesn't say which line is class {label}; write {label},NAME")
-        if re.fullmatch(r"\d+\s*[,;\t:].*|.*[,;\t]\s*\d+", name):
+        if re.fullmatch(r"\d+\s*[,;\t:].*|.*[,;\t:=|]\s*\d+", name):
             raise UserError(f"'{name}' in {path} starts with no class id; write lines as id,name")
 
 

@@ -6,9 +6,11 @@ import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 
+from ggl.data.listing import split_named
 from ggl.runtime.errors import UserError
 
 Rows = list[tuple[int, list[str]]]  # line numbers and cells
+_HELD_OUT = {"holdout": "test", "heldout": "test", "eval": "val"}
 
 
 def read_text(path: Path) -> str:
@@ -31,16 +33,22 @@ def heading(cell: str) -> str:
     return re.sub(r"[\W_]", "", cell.lower())
 
 
+def words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)]
+
+
+def split_hinted(word: str) -> str | None:
+    """`split_named`, and other words that suggest a split in a heading or a folder's name."""
+    return split_named(word) or _HELD_OUT.get(word)
+
+
 def _rows(path: Path, lines: list[str], delimiter: str) -> Rows:
     reader = csv.reader((f"{x}\n" for x in lines), delimiter=delimiter, skipinitialspace=True)
     rows, start = [], 0
     try:
         for cells in reader:
             if reader.line_num > start + 1:  # a cell runs on, so its quotes must be in order
-                span = lines[start : reader.line_num]
-                list(csv.reader(span, reader.dialect, strict=True))
-                if any(line.count(delimiter) >= len(cells) - 1 for line in span[1:]):
-                    raise csv.Error("a quoted cell holds other rows")
+                list(csv.reader(lines[start : reader.line_num], reader.dialect, strict=True))
             rows.append((start + 1, [cell.strip() for cell in cells]))
             start = reader.line_num
     except csv.Error as error:
