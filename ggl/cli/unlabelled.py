@@ -16,7 +16,7 @@ from PIL import Image
 
 from ggl.config import BitDepth
 from ggl.data.images import DepthError, check_depth_is_used, open_image, stored_size
-from ggl.data.readers.folders import image_files
+from ggl.data.readers.folders import image_files, originals
 from ggl.runtime.console import progress, say
 from ggl.runtime.errors import UserError
 from ggl.runtime.outputs import Ledger
@@ -49,7 +49,10 @@ class UnlabelledOptions:
     precision: Literal["auto", "fp32", "bf16"] = "auto"
 
     def files(self, ledger: Ledger | None = None) -> list[Path]:
-        """Each image once. Searching passes over what the ledger's command wrote there."""
+        """Each image once. A search passes over ggl's output, unless that is all there is.
+
+        What `ledger` lists is passed over even then, since this command is about to replace it.
+        """
         glasses_path(self.run)  # the other thing that may be missing
         found: dict[Path, Path] = {}
         skipped: Counter[str] = Counter()
@@ -57,7 +60,10 @@ class UnlabelledOptions:
             if not given.exists():
                 raise UserError(f"{given} does not exist; check the path")
             earlier = ledger.files_under(given) if ledger else set()
-            for path in map(Path, image_files(given, skipped)) if given.is_dir() else [given]:
+            paths = [str(given)]
+            if given.is_dir():
+                paths = originals(image_files(given, skipped), skipped)
+            for path in map(Path, paths):
                 if (real := path.resolve()) not in earlier:
                     found.setdefault(real, path)
         if not found:

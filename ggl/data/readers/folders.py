@@ -3,20 +3,23 @@
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
 from ggl.data.corruptions import CORRUPTIONS
 from ggl.data.images import SUFFIXES
 from ggl.data.listing import Item, Listing, split_named
+from ggl.data.readers.clips import clip_folders
+from ggl.data.readers.text import split_hinted, words
 from ggl.runtime.errors import UserError
-from ggl.runtime.runs import METRICS
+from ggl.runtime.outputs import Ledger
+from ggl.runtime.runs import CONFIG, METRICS
 from ggl.runtime.seeds import digest
 
 _JUNK = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
 _MASKS = "masks"
-_DOUBTFUL = {_MASKS, "edited", "runs", "results"}
+_DOUBTFUL = {_MASKS, "edited", "runs", "results", "output", "outputs", "annotations"}
 _UNLABELLED = {"images", "unknown", "unlabeled", "unlabelled", "test"}
 _EDITS = ".ggl-edit.jsonl"
 _SEVERITIES = {"1", "2", "3", "4", "5"}
@@ -47,11 +50,38 @@ def image_files(folder: Path, skipped: Counter[str], deep: bool = True) -> Itera
         if _is_junk(entry.name):
             skipped["hidden or system files"] += 1
         elif _is_folder(entry):
-            yield from image_files(Path(entry.path), skipped) if deep else ()
+            if deep and all(os.path.isfile(Path(entry, name)) for name in (CONFIG, METRICS)):
+                skipped["folders of ggl's output"] += 1
+            elif deep:
+                yield from image_files(Path(entry.path), skipped)
         elif entry.name.lower().endswith(SUFFIXES):
             yield entry.path
         else:
             skipped[f"{os.path.splitext(entry.name)[1].lower() or 'other'} files"] += 1
+
+
+def originals(paths: Iterable[str], skipped: Counter[str]) -> list[str]:
+    """Drop the files that ggl wrote, unless there are no others: then edits were asked for."""
+
+    @cache
+    def ledgers(folder: Path) -> list[Ledger]:
+        names = [path.stem.removeprefix(".ggl-") for path in folder.glob(".ggl-*.jsonl")]
+        above = ledgers(folder.parent) if folder != folder.parent else []
+        return [*above, *(Ledger(folder, name) for name in names)]
+
+    paths, resolved = list(paths), cache(lambda folder: Path(folder).resolve())
+    listed = {}
+    for path in paths:
+        folder, name = os.path.split(path)
+        for ledger in ledgers(resolved(folder)):
+            if (real := resolved(folder) / name) in ledger.origins:
+                listed[path] = ledger, real
+    if len(listed) == len(paths):
+        return paths
+    ours = {path for path, (ledger, real) in listed.items() if ledger.wrote(real)}
+    if ours:
+        skipped["images that ggl wrote"] += len(ours)
+    return [path for path in paths if path not in ours]
 
 
 def image_finder(table: Path) -> Callable[[str], list[str]]:
@@ -64,7 +94,8 @@ def image_finder(table: Path) -> Callable[[str], list[str]]:
         inner = [f for f in subfolders(table.parent) if is_test or split_named(f.name) != "test"]
         own = [f for f in inner if (split_named(f.name) or "") == split_named(table.stem)]
         paths = [path for folder in own or inner for path in image_files(folder, Counter())]
-        for path in (*image_files(table.parent, Counter(), deep=False), *paths):
+        paths += image_files(table.parent, Counter(), deep=False)
+        for path in originals(paths, Counter()):
             for name in (Path(path).name, Path(path).stem):
                 found.setdefault(name, []).append(path)
         return found
@@ -96,13 +127,40 @@ def _is_output(folder: Path) -> bool:
 
 
 def data_folders(root: Path) -> list[Path]:
-    return [folder for folder in subfolders(root) if not _is_output(folder)]
+    """Subfolders but ggl's own. Edits may be a class, though not beside splits or loose images."""
+    folders = [folder for folder in subfolders(root) if not _is_output(folder)]
+    others = [f for f in folders if split_named(f.name) or not (f / _EDITS).exists()]
+    if others:
+        return others if all(split_named(folder.name) for folder in others) else folders
+    return [] if any(image_files(root, Counter(), deep=False)) else folders
 
 
 def is_unlabelled(folder: Path) -> bool:
     """Whether its images are loose, or in one folder that only pretends to be a class."""
     names = [child.name.lower() for child in data_folders(folder)]
     return not names or (len(names) == 1 and names[0] in _UNLABELLED)
+
+
+def _inner_names(folder: Path) -> set[str]:
+    return {child.name for child in subfolders(folder)}
+
+
+def _mirrors(folder: Path, names: set[str]) -> bool:
+    """Whether it repeats the classes beside it. Numbers may as well be those of clips."""
+    inner = set() if folder.name.isdecimal() else _inner_names(folder)
+    return bool(inner) and folder.name not in inner and len(inner & names) >= min(2, len(inner))
+
+
+def _like_splits(folders: list[Path]) -> list[Path]:
+    """Such as train_256, or cars_train beside cars_test, but not a class like bullet_train."""
+    hints = {f: s for f in folders for s in map(split_hinted, words(f.name)) if s}
+    rests = {f: "".join(word for word in words(f.name) if not split_hinted(word)) for f in hints}
+
+    def has_twin(folder: Path) -> bool:
+        others = (other for other in hints if hints[other] != hints[folder])
+        return any(len(hints) == len(folders) or rests[other] == rests[folder] for other in others)
+
+    return [folder for folder in hints if rests[folder].isdecimal() or has_twin(folder)]
 
 
 def _class_folders(root: Path, skipped: Counter[str]) -> list[Path]:
@@ -114,15 +172,20 @@ def _class_folders(root: Path, skipped: Counter[str]) -> list[Path]:
     names = {folder.name for folder in folders}
     if _MASKS in names and names & {child.name for child in subfolders(root / _MASKS)}:
         folders.remove(root / _MASKS)
-    if doubtful := [folder for folder in folders if folder.name in _DOUBTFUL]:
+    if doubtful := [f for f in folders if f.name.lower() in _DOUBTFUL or _mirrors(f, names)]:
         raise UserError(
             f"{doubtful[0]} doesn't look like a class; move it out of the data or, "
-            f"if it is one, rename it {doubtful[0].name.title()}"
+            "if it is one, rename it"
+        )
+    if doubtful := _like_splits(folders):
+        raise UserError(
+            f"{doubtful[0]} looks like a split, not a class; name splits train, val and test or, "
+            "if it is a class, rename it"
         )
     if 0 < len(edits := [f for f in folders if (f / _EDITS).exists()]) < len(folders):
         raise UserError(
-            f"{edits[0]} holds edited images; move it out of the data or, "
-            f"if it is a class, delete its {_EDITS}"
+            f"{edits[0]} holds edited images; move them and its {_EDITS} out of the data or, "
+            "if the edits are a class, delete that file"
         )
     return folders
 
@@ -133,19 +196,15 @@ def _by_class(root: Path, skipped: Counter[str]) -> Iterator[tuple[str, str, str
         lines = [line.split() for line in annotations.read_text("latin-1").splitlines()]
         yield from ((str(root / "images" / c[0]), c[1], "") for c in lines if len(c) > 1)
         return  # as Tiny-ImageNet labels its val folder
-    paths = {folder: list(image_files(folder, skipped)) for folder in _class_folders(root, skipped)}
+    folders = {f: unicodedata.normalize("NFC", f.name) for f in _class_folders(root, skipped)}
+    found = {path: folder for folder in folders for path in image_files(folder, skipped)}
+    found = {path: found[path] for path in originals(found, skipped)}
     if loose := sum(1 for _ in image_files(root, skipped, deep=False)):
         skipped["images outside any class folder"] += loose
-    if empty := [folder for folder, own in paths.items() if not own]:
-        raise UserError(f"class folder {empty[0]} has no images; add some or remove it")
-    # Levels at which no class branches, such as CLASS/images, group nothing.
-    parents = [{os.path.dirname(path) for path in own} for own in paths.values()]
-    depth = min(os.path.commonpath(list(own)).count(os.sep) for own in parents) + 2
-    for folder, own in paths.items():
-        label = unicodedata.normalize("NFC", folder.name)
-        for path in own:
-            *above, _ = path.split(os.sep, depth)
-            yield path, label, os.sep.join(above) if len(above) == depth else ""
+    if empty := folders.keys() - set(found.values()):
+        raise UserError(f"class folder {min(empty)} has no images; add some or remove it")
+    files = [(path, folders[folder]) for path, folder in found.items()]
+    yield from ((*file, clip) for file, clip in zip(files, clip_folders(files), strict=True))
 
 
 def _mask_of(path: str, root: Path) -> str:
@@ -153,12 +212,30 @@ def _mask_of(path: str, root: Path) -> str:
     return str(mask) if mask.is_file() else ""
 
 
+def _is_class(folder: Path, children: list[Path]) -> bool:
+    """Whether the only folder that is named like a split is a class: "train" may be a vehicle."""
+    others = [f for f in children if f != folder]
+    if not (inner := _inner_names(folder)):
+        return bool(others)
+    others = [f for f in others if f.name.lower() not in _DOUBTFUL | _UNLABELLED]
+    others = [f for f in others if any(image_files(f, Counter())) and not (f / _EDITS).exists()]
+    # Clips are numbered, or differ from class to class. Classes repeat from split to split.
+    worded = {name for name in inner if not any(map(str.isdecimal, name))}
+    theirs = [_inner_names(other) for other in others]
+    if len(others) == 1 or any(not names or names & worded for names in theirs):
+        raise UserError(
+            f"is {folder} a split or a class? If a split, give it as --data, or name the "
+            "folders beside it train, val and test; if a class, rename it"
+        )
+    return bool(others)
+
+
 def class_folders(root: Path) -> Listing:
     listing = Listing("class folders", {})
     children = data_folders(root)
     splits = [(split, child) for child in children if (split := split_named(child.name))]
-    if not splits or (len(splits) == 1 < len(children) and not subfolders(splits[0][1])):
-        splits = [(split_named(root.name) or "all", root)]  # "train" may be a vehicle
+    if not splits or (len(splits) == 1 and _is_class(splits[0][1], children)):
+        splits = [(split_named(root.name) or "all", root)]
     elif others := len(children) - len(splits) - (root / _MASKS in children):
         listing.skipped["folders beside the splits"] = others
     for split, folder in splits:

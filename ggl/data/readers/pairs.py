@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ggl.data.listing import Listing, split_named
-from ggl.data.readers.folders import data_folders, file_item, image_files, is_unlabelled
+from ggl.data.readers.folders import data_folders, file_item, image_files, is_unlabelled, originals
 from ggl.runtime.errors import UserError
 
 
@@ -21,7 +21,8 @@ def loose_images(root: Path) -> Listing | None:
         return None
     listing = Listing("loose images", {})
     for split, folder in folders:
-        items = [file_item(path, "") for path in image_files(folder, listing.skipped)]
+        paths = originals(image_files(folder, listing.skipped), listing.skipped)
+        items = [file_item(path, "") for path in paths]
         listing.splits.setdefault(split or "all", []).extend(items)
     return listing if any(listing.splits.values()) else None
 
@@ -32,7 +33,7 @@ def pair_up(listing: Listing, data: Path, clean: Path) -> None:
     if clean.is_relative_to(root) and data.is_dir():
         raise UserError("--clean lies inside --data, so it would be read as data; keep them apart")
     by_stem = defaultdict(list)
-    for path in image_files(clean, Counter()):
+    for path in originals(image_files(clean, Counter()), Counter()):
         by_stem[os.path.splitext(path)[0]].append(path)
     for items in listing.splits.values():
         for place, item in enumerate(items):
