@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 import tiny
 from PIL import Image
+from torchvision.datasets import ImageFolder
 
 from ggl import UserError
 from ggl.data.dataset import Dataset
-from ggl.data.images import open_image
+from ggl.data.images import open_image, upright
 from ggl.data.listing import Item
+from ggl.data.readers.own import own_listing
 
 RGB = tiny.pixels(size=(10, 14))
 GREY = RGB[..., 0]
@@ -75,7 +77,8 @@ def save_16_bit(path, values):
             struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
         )
 
-    header = b"IHDR" + struct.pack(">IIBBBBB", *values.shape[1::-1], 16, 2, 0, 0, 0)
+    kind = {2: 4, 3: 2, 4: 6}[values.shape[2]]  # grey and alpha, RGB, RGBA
+    header = b"IHDR" + struct.pack(">IIBBBBB", *values.shape[1::-1], 16, kind, 0, 0, 0)
     data = b"IDAT" + zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
     Path(path).write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, (header, data, b"IEND"))))
 
@@ -95,6 +98,50 @@ def test_fewer_than_16_bits_need_their_depth(pixels, name, bits):
         open_image(name, 9)
     save_16_bit(name, deep(pixels, 16))
     assert (np.asarray(open_image(name)) == np.atleast_3d(pixels)).all()
+
+
+@pytest.mark.parametrize("pixels", [GREY, RGB])
+def test_a_hot_pixel_does_not_decide_the_depth(pixels):
+    values, expected = deep(pixels, 12), pixels.copy()
+    values[3, 4], expected[3, 4] = 65535, 255
+    save_16_bit("a.png", values)
+    with pytest.raises(UserError, match="uses 12 of its 16 bits"):
+        open_image("a.png")
+    assert (np.asarray(open_image("a.png", 12)) == np.atleast_3d(expected)).all()
+    with pytest.raises(UserError, match="16-bit"), Image.open("a.png") as image:
+        upright(image)
+
+
+@pytest.mark.parametrize("pixels", [GREY, RGB])
+@pytest.mark.parametrize("bits", [12, 16])
+def test_16_bits_with_alpha(pixels, bits):
+    alpha = np.full_like(GREY, 65535, np.uint16)
+    alpha[0] = 0
+    save_16_bit("a.png", np.dstack([deep(pixels, bits), alpha]))
+    result = np.asarray(open_image("a.png", bits))
+    assert (result[0] == 255).all() and (result[1:] == np.atleast_3d(pixels)[1:]).all()
+
+
+def test_a_callers_16_bit_colour_is_checked_even_once_loaded():
+    save_16_bit("a.png", deep(RGB, 12))
+    with Image.open("a.png") as image:
+        for _ in range(2):
+            with pytest.raises(UserError, match="16-bit"):
+                upright(image)
+            image.load()
+    save_16_bit("a.png", deep(RGB, 16))
+    assert np.array_equal(upright(Image.open("a.png")), RGB)
+    Image.fromarray(RGB // 16).save("a.png")
+    assert np.array_equal(upright(Image.open("a.png")), RGB // 16)
+
+
+@pytest.mark.parametrize(("pixels", "bits"), [(GREY, 16), (RGB, 12)])
+def test_an_image_folder_does_not_hide_the_depth(pixels, bits):
+    Path("d/a").mkdir(parents=True)
+    save_16_bit("d/a/x.png", deep(pixels, bits))
+    with pytest.raises(UserError, match=r"x\.png.*16-bit"):
+        own_listing({"train": ImageFolder("d")})
+    assert own_listing({"train": ImageFolder("d", loader=lambda path: open_image(path, bits))})
 
 
 def test_every_command_takes_the_depth_and_a_run_remembers_it(ggl, refused, small, rows):

@@ -17,6 +17,7 @@ SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", 
 MAX_PIXELS = 250_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF")
 _CAMERA_BITS = 14  # cameras keep up to this many in 16-bit files, which don't say so
+_HOT_SHARE = 0.01  # of the pixels; stuck ones and stamps may be brighter than the camera's range
 _MOST_STRETCH = 0.02  # what rounding may do to the shape of a small picture
 _BROKEN = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.DecompressionBombError)
 
@@ -26,7 +27,7 @@ class DepthError(UserError):
 
 
 def _identified(path: str) -> ImageFile:
-    """Image.open, less its size limit: that is below a phone's photo, and the host's to set."""
+    """Open without Pillow's size limit, which refuses a phone's photo but isn't ours to change."""
     Image.init()
     with open(path, "rb") as file:
         start = file.read(16)
@@ -50,24 +51,37 @@ def opened(path: str) -> Iterator[ImageFile]:
         raise UserError(f"can't read {path} ({error}); replace or remove it") from error
 
 
-def _is_deep(image: ImageFile) -> bool:
+def _is_deep(image: Image.Image) -> bool:
     """Pillow's mode hides that colour has 16 bits a channel, but its decoder's arguments don't."""
-    return image.mode[0] == "I" or any(re.search(";16[BLN]", str(t.args)) for t in image.tile)
+    tiles = getattr(image, "tile", ())
+    return image.mode[0] == "I" or any(re.search(";16[BLN]", str(t.args)) for t in tiles)
+
+
+def _is_deep_file(path: str) -> bool:
+    with suppress(UserError), opened(path) as image:
+        return _is_deep(image)
+    return False
+
+
+def _bits_used(values: np.ndarray) -> int:
+    brightest = np.atleast_3d(values)[..., :3].max(2)  # alpha may use them all
+    return int(np.quantile(brightest, 1 - _HOT_SHARE, method="lower")).bit_length()
 
 
 def _low_bytes(path: str) -> np.ndarray:
-    """Of 16-bit colour, Pillow keeps the high bytes. Told the wrong byte order, it keeps these."""
+    """Pillow keeps the high bytes of 16-bit colour; the wrong byte order gets us the low ones."""
     other = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
     def swapped(args: Any) -> Any:
         if isinstance(args, tuple):
             return swapped(args[0]), *args[1:]
-        return args[:-1] + other[args[-1]]
+        return "RGBA" if args == "LA;16B" else args[:-1] + other[args[-1]]
 
     with opened(path) as image:
+        is_grey = image.tile[0].args == "LA;16B"  # Pillow lacks LA;16L, so read 4 raw bytes
         image.tile = [tile._replace(args=swapped(tile.args)) for tile in image.tile]
         ImageOps.exif_transpose(image, in_place=True)
-        return np.asarray(image)
+        return np.asarray(image)[..., [1, 1, 1, 3]] if is_grey else np.asarray(image)
 
 
 def _eight_bit(image: Image.Image, path: str, depth: int | None) -> Image.Image:
@@ -76,8 +90,8 @@ def _eight_bit(image: Image.Image, path: str, depth: int | None) -> Image.Image:
     if values.ndim == 3:
         values = values.astype(np.uint16) << 8
         values |= _low_bytes(path) if depth and depth < 16 else values >> 8
-    bits = int(np.atleast_3d(values)[..., :3].max()).bit_length()  # alpha may use all 16
-    if bits > 16 or values.min() < 0:
+    bits = _bits_used(values)
+    if values.max() >= 2**16 or values.min() < 0:
         raise ValueError("its values don't fit 16 bits")
     if depth is None and bits <= _CAMERA_BITS:
         raise DepthError(
@@ -103,11 +117,19 @@ def to_rgb(image: Image.Image) -> Image.Image:
 
 
 def check_depth_is_used(paths: Iterable[str]) -> None:
-    for path in paths:
-        with suppress(UserError), opened(path) as image:
-            if _is_deep(image):
-                return
-    raise UserError("--bit-depth would have no effect: no image is a 16-bit file; drop it")
+    if not any(map(_is_deep_file, paths)):
+        raise UserError("--bit-depth would have no effect: no image is a 16-bit file; drop it")
+
+
+def check_converts(path: str) -> None:
+    """Pillow's convert("RGB") clips 16-bit grey to white, and takes all colour to use 16 bits."""
+    if _is_deep_file(path):
+        with opened(path) as image:
+            if image.mode[0] == "I" or _bits_used(np.asarray(image)) <= _CAMERA_BITS - 8:
+                raise DepthError(
+                    f"{path} is a 16-bit file that ImageFolder misreads; "
+                    "give the folder's path, or a loader that scales it"
+                )
 
 
 def stored_size(path: str) -> tuple[int, int]:
@@ -137,8 +159,13 @@ def open_mask(path: str) -> np.ndarray:
 
 def upright(image: Image.Image) -> Image.Image:
     """A caller's image as its file would be read. The image itself is left alone."""
-    if image.mode[0] == "I" and np.max(np.asarray(image)) < 2**_CAMERA_BITS:
-        raise DepthError("a 16-bit image is dark, or uses fewer bits; scale it to [0, 1] yourself")
+    # Loading forgets that colour had 16 bits, so the file is asked too.
+    if _is_deep(image) or _is_deep_file(getattr(image, "filename", "")):
+        dropped = 0 if image.mode[0] == "I" else 8  # of colour, Pillow keeps the high bytes
+        if _bits_used(np.asarray(image)) + dropped <= _CAMERA_BITS:
+            raise DepthError(
+                "a 16-bit image is dark, or uses fewer bits; scale it to [0, 1] yourself"
+            )
     rotated = image.getexif().get(ExifTags.Base.Orientation, 1) != 1
     return to_rgb(ImageOps.exif_transpose(image) if rotated else image)
 
@@ -155,9 +182,13 @@ def decode(item: Item) -> Image.Image:
     return to_rgb(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))
 
 
-def decode_clean(item: Item, size: tuple[int, int]) -> Image.Image:
-    """The good picture of a pair, at the bad one's size."""
+def open_clean(item: Item, size: tuple[int, int]) -> Image.Image:
+    """The good picture of a pair, which must have the shape of `size`."""
     clean = open_image(item.clean, item.depth)
     if abs(clean.width * size[1] / (clean.height * size[0]) - 1) > _MOST_STRETCH:
         raise UserError(f"{item.clean} has another shape than {item.path}; crop them alike")
-    return clean.resize(size, Image.Resampling.BILINEAR)
+    return clean
+
+
+def decode_clean(item: Item, size: tuple[int, int]) -> Image.Image:
+    return open_clean(item, size).resize(size, Image.Resampling.BILINEAR)

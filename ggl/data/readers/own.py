@@ -1,6 +1,7 @@
 """A caller's torch Dataset of (image, label), as a data set like any other."""
 
 import operator
+import os
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,12 +12,13 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from ggl.data.dataset import as_pixels, content_id
-from ggl.data.images import upright
+from ggl.data.images import check_converts, upright
 from ggl.data.listing import Class, Item, Listing
 from ggl.data.names import default_name
+from ggl.data.readers.clips import clip_folders
 from ggl.runtime.console import progress
 from ggl.runtime.errors import UserError
 
@@ -42,6 +44,22 @@ def _pixels(image: object, where: str) -> np.ndarray:
     raise UserError(
         f"{where} is {found}; give a PIL image, a [3, H, W] tensor or a uint8 [H, W, 3] array"
     )
+
+
+def _files(dataset: Any) -> list[tuple[str, str]]:
+    """For each row of an ImageFolder, the file if torchvision's loader reads it, and its clip."""
+    from torchvision.datasets.folder import DatasetFolder, default_loader
+
+    if isinstance(dataset, Subset):
+        whole = _files(dataset.dataset)
+        return [whole[row] for row in dataset.indices]
+    if isinstance(dataset, ConcatDataset):
+        return [row for part in dataset.datasets for row in _files(part)]
+    if not isinstance(dataset, DatasetFolder) or len(dataset.samples) != len(dataset):
+        return [("", "")] * len(dataset)
+    files = [(os.path.abspath(path), str(label)) for path, label, *_ in dataset.samples]
+    paths = [path if dataset.loader is default_loader else "" for path, _ in files]
+    return list(zip(paths, clip_folders(files), strict=True))
 
 
 class _Rows:
@@ -72,15 +90,18 @@ class _Rows:
     def items(self) -> list[Item]:
         found = []
         with progress("reading labels", len(self.dataset)) as bar:
-            for row in range(len(self.dataset)):
+            for row, (path, clip) in enumerate(_files(self.dataset)):
+                if path:
+                    check_converts(path)
                 pixels, label = self.read(row)
-                found.append(Item(self.name, str(label), content_id(pixels), array=self, row=row))
+                source = content_id(pixels)
+                found.append(Item(self.name, str(label), source, array=self, row=row, folder=clip))
                 bar.update()
         return found
 
 
 def _class_names(dataset: object) -> list[str]:
-    """torchvision's convention, which random_split hides."""
+    """From torchvision's `classes` attribute, which a Subset doesn't pass on."""
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
     names = getattr(dataset, "wnids", getattr(dataset, "classes", None))
