@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import tiny
 from PIL import Image
+from torch.utils.data import Subset
+from torchvision.datasets import ImageFolder
 
 from ggl import UserError
 from ggl.config import SAMPLE, DataOptions, EvaluateConfig
@@ -15,6 +17,8 @@ from ggl.data.copies import copy_groups
 from ggl.data.dataset import Dataset
 from ggl.data.listing import Item
 from ggl.data.readers.discover import discover
+from ggl.data.readers.own import own_listing
+from ggl.data.readers.pairs import pair_up
 from ggl.data.splits import checked_split, for_training
 from ggl.evaluation.plan import make_plan
 
@@ -61,6 +65,77 @@ def test_a_clip_stays_on_one_side_of_each_split(name, picture):
         frames = Counter(item.path[: -len("0.bmp")] for item in part.items)
         assert set(frames.values()) == {5}
         assert {item.label for item in part.items} == {"0", "1"}
+
+
+def listed(name):
+    """The sizes of the groups in a CSV of two classes, each with four clips of three frames."""
+    lines = ["path,label"]
+    for label, clip, number in np.ndindex(2, 4, 3):
+        path = name.format(label="ab"[label], clip=f"{label}{clip}", part=clip % 2)
+        path = tiny.picture(Path(f"{path}{number}.png"), seed=[label, clip, number])
+        lines.append(f"{path},{'ab'[label]}")
+    Path("labels.csv").write_text("\n".join(lines))
+    return list(map(len, Dataset.checked(discover(Path("labels.csv")).splits["all"]).groups()))
+
+
+@pytest.mark.parametrize(
+    "name", ["{label}/{clip}/", "frames/{clip}/", "{part}/{label}/{clip}/left/"]
+)
+def test_a_csv_keeps_clips_together(name):
+    assert listed(name) == [3] * 8
+
+
+@pytest.mark.parametrize(
+    "name", ["{clip}", "img/{clip}", "{label}/{clip}", "{part}/{clip}", "{part}/{label}/{clip}"]
+)
+def test_a_csvs_other_folders_are_no_clips(name):
+    assert listed(name) == []
+
+
+def test_a_csv_that_moves_a_clip_to_another_class_still_has_clips():
+    for label, clip, number in np.ndindex(3, 2, 2):
+        tiny.picture(Path(f"{'abc'[label]}/{clip}/{number}.png"))
+    rows = [f"{p},{'b' if p.match('a/0/*') else p.parts[0]}" for p in Path().glob("*/*/*.png")]
+    Path("labels.csv").write_text("\n".join(rows))
+    items = discover(Path("labels.csv")).splits["all"]
+    assert all(item.folder == str(Path(item.path).parent) for item in items)
+
+
+def test_an_image_folder_keeps_clips_together():
+    clips("d/{label}/{clip}/{number}.bmp", count=2, frames=range(3), picture=unrelated)
+    whole = ImageFolder("d")
+    for data, expected in (
+        (whole, [[0, 1, 2], [3, 4, 5], [6, 7, 8], [9, 10, 11]]),
+        (Subset(whole, [7, 0, 3, 1, 6]), [[0, 4], [1, 3]]),
+        (Subset(whole, [0, 3]) + Subset(whole, [6, 1]), [[0, 3]]),
+    ):
+        groups = Dataset.checked(own_listing({"train": data}).splits["train"]).groups()
+        assert [[item.row for item in group] for group in groups] == expected
+
+
+def paired():
+    listing = discover(Path("bad"), labels_optional=True)
+    pair_up(listing, Path("bad"), Path("good"))
+    return listing
+
+
+def test_bad_pictures_that_share_a_good_one_stay_together():
+    for scene, take in np.ndindex(10, 2):
+        tiny.picture(Path(f"good/{scene}{take}.png"), seed=scene)
+        bad = tiny.picture(Path(f"bad/{scene}{take}.png"), seed=[1, scene, take])
+        Image.open(bad).resize((16 + take, 16 + take)).save(bad)
+    for part in checked_split(paired(), 512, DataOptions())[:2]:
+        assert set(Counter(Path(item.path).name[0] for item in part.items).values()) == {2}
+
+
+def test_the_fingerprint_covers_the_good_pictures():
+    tiny.picture(Path("bad/a.png"))
+    prints = []
+    for seed in (1, 1, 2):
+        tiny.picture(Path("good/a.png"), seed=seed)
+        data = Dataset.checked(paired().splits["all"])
+        prints.append(data.only(data.items).fingerprint())
+    assert prints[0] == prints[1] != prints[2]
 
 
 def test_one_scene_a_class_leaves_nothing_to_test_on_unless_grouping_is_off():

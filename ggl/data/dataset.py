@@ -14,7 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from ggl.data.copies import Seen, copy_groups, perceptual_hashes, thumbnail
-from ggl.data.images import DepthError, decode, decode_clean, open_mask, stored_size
+from ggl.data.images import DepthError, decode, open_clean, open_mask, stored_size
 from ggl.data.listing import Item
 from ggl.runtime import distributed
 from ggl.runtime.console import progress, say
@@ -29,7 +29,7 @@ THREADS_PAY_ABOVE = 64  # pixels a side; for smaller images the interpreter is t
 class Batch(NamedTuple):
     images: Tensor  # [B, 3, H, W] in [0, 1]
     labels: Tensor
-    ids: list[int]  # what each image's noise depends on
+    ids: list[int]  # each seeds its image's noise
     targets: Tensor | None = None  # the clean pictures, or the images with no background
     known: Tensor | None = None  # [B, 1, H, W]: where the target holds, if not everywhere
     uncropped: Tensor | None = None  # if `images` are crops, the images that they came from
@@ -64,17 +64,21 @@ def as_pixels(images: Tensor) -> np.ndarray:
     return levels.movedim(-3, -1).cpu().numpy()
 
 
-def _inspect(item: Item) -> tuple[int, np.ndarray] | UserError:
+def _image_id(image: Image.Image) -> int:
+    """The image's content_id, without the memory that an array of a large photo would take."""
+    return digest(str((image.height, image.width, 3)), image.tobytes())
+
+
+def _inspect(item: Item) -> list[tuple[int, np.ndarray]] | UserError:
+    """The id and thumbnail of the image, and then of its good picture if it has one."""
     try:
         image = decode(item)
-        if item.clean:
-            decode_clean(item, image.size)
+        images = [image, open_clean(item, image.size)] if item.clean else [image]
     except DepthError:
         raise
     except UserError as error:
         return error
-    shape = str((image.height, image.width, 3))
-    return digest(shape, image.tobytes()), thumbnail(image)  # content_id, less a copy
+    return [(_image_id(image), thumbnail(image)) for image in images]
 
 
 def check_masks(items: Sequence[Item]) -> None:
@@ -105,11 +109,14 @@ class Dataset:
     ids: list[int]
     side: int  # see typical_side
     hashes: np.ndarray = field(default_factory=lambda: perceptual_hashes([]))
+    clean_ids: list[int] = field(default_factory=list)  # of the good pictures, in pairs
+    clean_hashes: np.ndarray = field(default_factory=lambda: perceptual_hashes([]))
 
     @staticmethod
     def checked(items: Sequence[Item], skip_unreadable: bool = False) -> "Dataset":
         """Decode everything once, so that a bad file is named now and not hours in."""
         kept, ids, hashes, side = [], [], [], typical_side(items)
+        cleans: list[tuple[int, np.ndarray]] = []
         with ThreadPoolExecutor(WORKERS) as pool, progress("checking images", len(items)) as bar:
             for start in range(0, len(items), _CHUNK):
                 chunk, thumbnails = items[start : start + _CHUNK], []
@@ -117,8 +124,9 @@ class Dataset:
                 for item, result in zip(chunk, mapper(_inspect, chunk), strict=True):
                     if not isinstance(result, UserError):
                         kept.append(item)
-                        ids.append(result[0])
-                        thumbnails.append(result[1])
+                        ids.append(result[0][0])
+                        thumbnails.append(result[0][1])
+                        cleans += [(i, perceptual_hashes([small])) for i, small in result[1:]]
                     elif not skip_unreadable:
                         raise UserError(f"{result}, or pass --skip-unreadable")
                     else:
@@ -129,7 +137,11 @@ class Dataset:
             say(f"skipped {len(items) - len(kept):,} unreadable of {len(items):,} images")
         if not kept:
             raise UserError("no readable image is left; check --data")
-        return Dataset(kept, ids, side, np.concatenate(hashes))
+        data = Dataset(kept, ids, side, np.concatenate(hashes))
+        if cleans:
+            data.clean_ids = [clean_id for clean_id, _ in cleans]
+            data.clean_hashes = np.concatenate([clean_hash for _, clean_hash in cleans])
+        return data
 
     def __len__(self) -> int:
         return len(self.items)
@@ -140,13 +152,18 @@ class Dataset:
         if not rows:
             raise UserError("no readable image is left; check --data")
         kept, ids = [self.items[row] for row in rows], [self.ids[row] for row in rows]
-        return Dataset(kept, ids, typical_side(kept), self.hashes[rows])
+        paired = rows if self.clean_ids else []
+        cleans = [self.clean_ids[row] for row in paired], self.clean_hashes[paired]
+        return Dataset(kept, ids, typical_side(kept), self.hashes[rows], *cleans)
 
     def groups(self) -> list[list[Item]]:
-        """Two or more images that aren't independent: copies, or a folder inside a class."""
+        """Images that aren't independent: copies, a clip, or takes of one good picture."""
         if self.items[0].corruption:  # a benchmark's names say which are copies
             return []
-        firsts = copy_groups(self.hashes, self.ids, [item.folder for item in self.items])
+        keys: list[list[int] | list[str]] = [self.ids, [item.folder for item in self.items]]
+        if self.clean_ids:  # as text, since a key of 0 would join nothing
+            keys.append(list(map(str, copy_groups(self.clean_hashes, self.clean_ids))))
+        firsts = copy_groups(self.hashes, *keys)
         members: dict[int, list[Item]] = {}
         for item, first in zip(self.items, firsts.tolist(), strict=True):
             members.setdefault(first, []).append(item)
@@ -160,4 +177,5 @@ class Dataset:
         return seen
 
     def fingerprint(self, renamed: Mapping[str, str] | None = None) -> int:
-        return digest(*self.ids, *((renamed or {}).get(i.label, i.label) for i in self.items))
+        labels = ((renamed or {}).get(item.label, item.label) for item in self.items)
+        return digest(*self.ids, *labels, *self.clean_ids)
