@@ -48,7 +48,7 @@ def _distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def _limits(hashes: np.ndarray, random: np.random.RandomState) -> np.ndarray:
-    """How near each image's copies are: nearer still where all are alike, as a fixed camera's."""
+    """The distance below which each image has a copy. It is smaller if all images are alike."""
     usual = np.quantile(_distances(*hashes[random.randint(len(hashes), size=(2, 4096))]), 0.75)
     limits = np.where(hashes[:, -1] & _IS_SPARSE, _SPARSE_APART, _MOST_APART)
     return limits if usual > _UNRELATED else np.minimum(limits, usual / 8)
@@ -59,7 +59,7 @@ def _near_pairs(hashes: np.ndarray) -> Iterable[tuple[np.ndarray, np.ndarray]]:
     usable = np.flatnonzero(_distances(hashes, np.zeros(1, np.int64)) >= _FEWEST_SET)
     if len(usable) < 2:
         return
-    hashes, random = hashes[usable], np.random.RandomState(0)  # whose stream never changes
+    hashes, random = hashes[usable], np.random.RandomState(0)  # the same in every NumPy
     limits = _limits(hashes, random)
     coarse = np.unpackbits(hashes.view(np.uint8)[:, :8], 1)
     for _ in range(_SORTS):
@@ -71,7 +71,7 @@ def _near_pairs(hashes: np.ndarray) -> Iterable[tuple[np.ndarray, np.ndarray]]:
 
 
 def copy_groups(hashes: np.ndarray, *keys: Sequence[int] | Sequence[str]) -> np.ndarray:
-    """For each image, the first that a chain of near copies or of equal, true keys leads to."""
+    """Each image's group, as its first member. Near copies join, as do equal keys but "" and 0."""
     groups, pairs = np.arange(len(hashes)), list(_near_pairs(hashes))
     for column in keys:
         first: dict[object, int] = {}

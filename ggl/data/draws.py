@@ -14,7 +14,7 @@ class Draws:
         self.unit = min(self.height, self.width) / 32
         # A photo can lose more than a thumbnail and still be recognised. 0 at 32 px, 1 from 224.
         self.photo_scale = min(1, max(0, math.log(self.unit, 7)))
-        self.shrink = 0.6**self.photo_scale  # for what is measured in pixels more than in the scene
+        self.shrink = 0.6**self.photo_scale  # blur and warps span less of a larger image
         self.device, self.source = images.device, source
 
     def uniform(self, low: float, high: float, channels: int = 1) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ggl.data.draws import Draws
 from ggl.data.filters import coordinates
 
-_DIMMED = 0.25  # of its contrast is left to a suppressed background
+_DIMMED = 0.25  # the share of its contrast that a suppressed background keeps
 
 
 def camouflage(images: Tensor, draws: Draws, difficulty: float) -> tuple[Tensor, Tensor]:
@@ -50,7 +50,7 @@ def apply_tasks(
 
 
 def background(masks: Tensor) -> Tensor:
-    """An image whose mask is empty has none."""
+    """Where the background is. An image whose mask is empty has no background."""
     return (1 - masks) * (masks.amax((2, 3), keepdim=True) > 0)
 
 
