@@ -327,6 +327,11 @@ class SftConfig(TrainConfig):
 
     loss: LossOptions = LossOptions()
 
+    @property
+    def has_clean_loss(self) -> bool:
+        is_weighed = self.loss.pixel_weight + self.loss.feature_weight > 0
+        return is_weighed and self.damage.leaves_clean_targets
+
 
 @dataclass(frozen=True)
 class RlConfig(TrainConfig):

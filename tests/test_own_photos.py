@@ -1,8 +1,11 @@
 """A user's own photos: at their own size, in pairs or without labels, and on a laptop."""
 
 import json
+import shutil
 import time
+from itertools import islice
 from pathlib import Path
+from threading import Timer
 
 import numpy as np
 import pytest
@@ -15,12 +18,13 @@ from tiny import assert_close
 import ggl as library
 from ggl.cli.flags import read_config
 from ggl.config import RlConfig, SftConfig
-from ggl.data.dataset import image_tensor
+from ggl.data.dataset import Batch, image_tensor
 from ggl.editors.tiled import by_tiles
 from ggl.evaluation.scoring import Scorer
-from ggl.training import validation
+from ggl.training import validation, warmup
 from ggl.training.backprop import Backprop
-from ggl.training.default_editor import with_default_editor
+from ggl.training.objective import Progress
+from ggl.training.start import with_default_editor
 
 SHAPES = [(96, 70), (96, 70), (66, 120), (130, 90)]
 HEAD = """
@@ -31,6 +35,17 @@ with torch.random.fork_rng():
     torch.manual_seed(0)
     layers = [nn.Conv2d(3, 8, 3, 2), nn.ReLU(), nn.Conv2d(8, 8, 3, 2)]
     network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+def fixed(images):
+    assert images.shape[2:] == SIDES.setdefault("only", images.shape[2:])
+    return images.mean((2, 3))
+
+SIDES = {}
+
+def counted(images):
+    with open("queries", "a") as file:
+        file.write("." * len(images))
+    return brightest(images)
 
 def brightest(images):  # the brightest channel, or 3 for a dark picture
     means = images.mean((2, 3))
@@ -108,8 +123,16 @@ def test_few_of_a_large_photos_tiles_carry_a_gradient():
         learning.append(torch.is_grad_enabled())
         return gain * tiles
 
-    assert_close(by_tiles(edit, images, (16, 16), 1), 2 * images)
+    assert_close(by_tiles(edit, images, (16, 16), 1, 3), 2 * images)
     assert (len(learning), sum(learning)) == (25, 3)
+
+    def gradient(batch, seed):
+        return torch.autograd.grad(by_tiles(edit, images, (16, 16), batch, 3, seed).mean(), gain)[0]
+
+    assert_close(gradient(1, 0), gradient(8, 0))
+    assert_close(
+        torch.stack([gradient(8, seed) for seed in range(100)]).mean(), torch.ones(()), 0.1
+    )
 
 
 def test_a_restorer_learns_from_pairs_without_labels(ggl, pairs, rows, capsys):
@@ -156,6 +179,7 @@ def test_mistakes_with_pairs_are_named(refused, pairs, clip):
     [
         ("", 224, "cpu", "restorer"),
         ("--tile 128 --lr 1e-3", 65, "mps", "restorer"),
+        ("--init none", 224, "cpu", "restorer"),
         ("", 224, "cuda", None),
         ("", 64, "cpu", None),
         ("--editor diffusion", 224, "cpu", "diffusion"),
@@ -185,3 +209,45 @@ def test_a_run_that_cannot_warm_up_says_so_during_its_first_update(ggl, small, m
     monkeypatch.setattr(Backprop, "update", slow)
     ggl("train-sft", small, "--minutes 0.00001")
     assert "won't get past its 20 updates of warm-up" in heard[0]
+
+
+def test_a_long_run_is_judged_by_the_images_that_its_first_update_has_begun(monkeypatch, capsys):
+    timers = []
+    monkeypatch.setattr(warmup, "Timer", lambda *x: timers.append(x) or Timer(60, print))
+    batch = Batch(torch.zeros(16, 3, 1, 1), torch.zeros(16), list(range(16)))
+    for begun, warns in ((3, True), (8, False)):  # 3 of 16 in 40 s: 8 updates in half an hour
+        with warmup.WarmupCheck(20, "").watching(batch, 30) as watched:
+            list(islice(watched.own_parts(1), begun))
+            wait, judge = timers.pop()
+            judge()
+        assert wait < 60 and ("warm-up" in capsys.readouterr().out) == warns
+
+
+def test_a_users_classifier_gets_one_size_from_mixed_photos(ggl, photos, rows):
+    Path("head.py").write_text(HEAD)
+    ggl("train-sft --data photos --classifier head.py:fixed --batch 4 --updates 1 --out run")
+    ggl("evaluate run --classifier head.py:fixed --out table")
+    assert rows("table")["run"]["n"] == 12
+
+
+def test_labelling_pairs_counts_against_the_queries(ggl, refused, pairs, metrics):
+    flags = pairs.replace("brightest", "counted") + " --batch 2 --validation-size 2"
+    assert "after 12 spent" in refused("train-rl", flags, "--queries 25")
+    ggl("train-rl", flags, "--queries 45 --validations 1 --out run")
+    assert len(Path("queries").read_text()) == metrics("run", "queries")[-1] <= 45
+
+
+def test_good_pictures_cannot_be_added_on_resuming(ggl, refused, photos):
+    ggl("train-sft", photos, "--updates 1 --out run")
+    shutil.copytree("photos", "good")
+    assert "--clean unset" in refused("train-sft --out run --resume --clean good")
+
+
+def test_a_black_box_explores_a_large_photo_at_a_size_that_it_can_use(pairs):
+    objective = assembled("rl", pairs).objective
+    part = Batch(
+        torch.rand(1, 3, 300, 1024), torch.zeros(1).long(), [0], torch.rand(1, 3, 300, 1024)
+    )
+    objective.update(part, Progress(0, 0.0), lambda: None)
+    assert objective.edit(part, Progress(0, 0.0)).shape == (1, 3, 150, 512)
+    assert any(p.grad is not None and p.grad.any() for p in objective.editor.parameters())

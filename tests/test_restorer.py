@@ -216,7 +216,7 @@ def test_a_restorer_starts_from_photos_and_needs_no_prior(ggl, alone, trainer, r
     moves = [(x - start[name]).abs().max() for name, x in read_glasses("run").weights.items()]
     assert 0 < max(moves) < 1e-3
     ggl("evaluate run --out table")
-    assert list(rows("table")) == ["original", "run"]
+    assert list(rows("table")) == ["original", "start:run", "run"]
 
 
 def test_crops_of_a_photo_hold_no_padding(alone, resnet):

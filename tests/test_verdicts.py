@@ -17,12 +17,13 @@ from ggl.data.filters import autocontrast, median
 from ggl.data.listing import Item
 from ggl.evaluation.statistics import compare
 from ggl.evaluation.verdicts import direction, images_needed, is_still_improving, verdict
+from ggl.runtime import runs
 
 
-def paired(fixed, broken, n=400, **more):
+def paired(fixed, broken, n=400, sources=None, **more):
     before = np.arange(n) < fixed
     after = (np.arange(n) >= fixed) & (np.arange(n) < fixed + broken)
-    items = [Item("", "", source) for source in range(n)]
+    items = [Item("", "", index % (sources or n)) for index in range(n)]
     return compare(items, after, before) | {"name": "other", "policy": "always"} | more
 
 
@@ -31,9 +32,11 @@ def paired(fixed, broken, n=400, **more):
     [
         (paired(60, 5, over_start=paired(40, 5)), "helps", "+8.8 points"),
         (paired(60, 5, still_improving=True), "helps", "resume it"),
-        (paired(60, 5, over_baseline=paired(9, 10)), "helps", "a tie"),
-        (paired(60, 5, over_baseline=paired(5, 50)), "a baseline does better", "Use that"),
+        (paired(60, 5, over_baseline=paired(9, 10)), "helps", "can't tell them apart"),
+        (paired(60, 5, over_baseline=paired(5, 50)), "a baseline does better", "Use other"),
         (paired(60, 5, over_start=paired(3, 3)), "no better than its start", "+0.0 points"),
+        (paired(60, 5, over_start=paired(5, 40)), "worse than its start", "lower --lr"),
+        (paired(100, 0, sources=2), "too few images to tell", "It would take"),
         (paired(5, 60), "harms", "Don't use"),
         (paired(0, 0, policy="never"), "switched off", "The edit harms"),
         (paired(5, 0, n=20), "too few images to tell", "It would take about 40"),
@@ -108,15 +111,15 @@ def test_baselines_mend_a_cast_and_leave_the_classifier_alone(cast):
         "64 px" in json.loads(Path("table/results.json").read_text())["skipped"]["baseline:photos"]
     )
     assert all(torch.equal(x, before[name]) for name, x in cast.state_dict().items())
-    assert "Use that" in Path("table/report.html").read_text()
+    assert "Use baseline:" in Path("table/report.html").read_text()
 
 
 def test_fine_tuning_learns(cast, monkeypatch):
-    from ggl.evaluation import adapting, candidates
+    from ggl.evaluation import adapting, baselines
 
     ticks = iter(range(10**6))
     monkeypatch.setattr(adapting.time, "perf_counter", lambda: next(ticks))
-    monkeypatch.setattr(candidates, "_training_seconds", lambda plan: 60)
+    monkeypatch.setattr(baselines, "_training_seconds", lambda plan: 60)
     monkeypatch.setattr(adapting, "_SETTINGS", ((1.0, 1e-9), (1.0, 0.3)))
     rows = library.evaluate((), "cast", cast[1:], baselines=True, base=False)
     assert "baseline:batchnorm" not in rows and rows["baseline:fine-tune"]["top1"] > 90
@@ -131,3 +134,29 @@ def test_baselines_that_cannot_apply_say_why_and_clean_images_are_scored(cast, c
     assert rows["original"]["clean_top1"] == pytest.approx(100 / 3)
     assert rows["baseline:bias"]["clean_top1"] > 90
     assert list(library.evaluate((), "cast/test", cast, baselines=True, base=False)) == ["original"]
+
+
+def test_advice_never_contradicts_the_figures():
+    _, advice = verdict(paired(5, 60, still_improving=True), paired(5, 60))
+    assert "resume" not in " ".join(advice)
+    _, advice = verdict(paired(0, 0, policy="never"), paired(60, 5))
+    assert "it helps here" in advice[0]
+
+
+def test_baselines_learn_from_the_runs_damage_and_split(ggl, small, colours, monkeypatch):
+    from ggl.evaluation import baselines
+
+    given = []
+    monkeypatch.setattr(baselines, "_tuned", lambda _, data, seconds: given.append(data) or [])
+    ggl("train-sft", small, "--degrade noise --validation-size 2 --updates 1 --out run")
+    ggl(f"evaluate run --data {colours} --degrade blur --baselines --no-base")
+    assert given[0].damage.degrade == ("noise",)
+    assert len(given[0].held_out.data) == runs.read_metrics(Path("run"))[-1]["validation_n"]
+
+
+def test_a_start_edits_as_its_run_does(ggl, small, rows):
+    ggl("train-sft", small, "--updates 1 --out first")
+    flags = "--init first --strength 0.3 --updates 1 --out next"
+    ggl("train-sft", small.replace("--rank 2", ""), flags)
+    ggl("evaluate next --out table")
+    assert rows("table")["start:next"]["edit"] == rows("table")["next"]["edit"]

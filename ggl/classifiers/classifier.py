@@ -25,7 +25,8 @@ class Classifier:
 
     size: int | None = None  # the side that it wants, if we know
     resize = "then given to the classifier as it is"  # for results.json
-    shrinks = True  # the paper's recipe leaves that to the classifier's own resize
+    antialias = True  # the paper's recipe leaves shrinking to the classifier's own resize
+    data_side: int | None = None  # of a typical image, for a classifier that states no size
     network: functions.Network
 
     def __init__(
@@ -39,8 +40,11 @@ class Classifier:
 
     def view(self, images: Tensor) -> Tensor:
         """Images of any shape as squares no larger than it wants, with antialiasing."""
-        side = min(max(images.shape[2:]), self.size or LARGEST_FOR_OWN_CODE)
-        return resized(images, (side, side)) if self.shrinks else images
+        side = max(images.shape[2:])
+        if self.size is None:  # a user's own may take one size alone, so a data set gets one
+            side = self.data_side or side
+        side = min(side, self.size or LARGEST_FOR_OWN_CODE)
+        return resized(images, (side, side)) if self.antialias else images
 
     def features(self, images: Tensor) -> Tensor:
         return self._extract(self.view(images))
@@ -122,7 +126,7 @@ class Pretrained(Classifier):
         backbone = self._backbone._replace(network=network, stages=None)
         twin = Pretrained(backbone, self.outputs, self.mean.device, torch.float32)
         twin.set_head(self.weight.detach().clone(), self.bias.detach().clone())
-        twin.shrinks = self.shrinks
+        twin.antialias = self.antialias
         return twin
 
 
@@ -135,7 +139,7 @@ class UsersCode(Classifier):
 
     def maps(self, crops: Tensor, count: int) -> list[Tensor]:
         try:
-            maps = found_stages(self.modules, partial(self.features, crops))
+            maps = found_stages(self.modules, partial(self._extract, crops))
         except Exception as error:  # most often, a head that takes one size of image
             raise UserError(
                 f"the feature loss needs the classifier's stages on {crops.shape[2]} px crops "
@@ -145,7 +149,7 @@ class UsersCode(Classifier):
 
     def copy(self) -> "UsersCode":
         twin = UsersCode(deepcopy(self.network), self.outputs, self.dtype)
-        twin.shrinks = self.shrinks
+        twin.antialias, twin.data_side = self.antialias, self.data_side
         return twin
 
 
@@ -165,9 +169,22 @@ def load_classifier(
     spec: ClassifierSpec,
     device: torch.device,
     dtype: torch.dtype,
-    network: Callable[[Tensor], Tensor] | None = None,
+    network: functions.Network | None = None,
+    antialias: bool = True,
+    data_side: int | None = None,
 ) -> Classifier:
     """`network` replaces the one that `spec` names. A probe that needs fitting has no head yet."""
+    classifier = _loaded(spec, device, dtype, network)
+    classifier.antialias, classifier.data_side = antialias, data_side
+    return classifier
+
+
+def _loaded(
+    spec: ClassifierSpec,
+    device: torch.device,
+    dtype: torch.dtype,
+    network: functions.Network | None,
+) -> Classifier:
     outputs = Outputs(spec, pretrained_labels(spec.model) if spec.has_own_head else ())
     if network is not None:
         return UsersCode(network, outputs, dtype)

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ggl.config import DIFFICULTY, SMALL_IMAGE
+from ggl.config import DIFFICULTY, SMALL_IMAGE, DamageOptions
+from ggl.data.dataset import Batch
 from ggl.data.draws import Draws
 from ggl.data.filters import blurred, convolved, coordinates, displaced
 from ggl.data.photo_damage import PHOTO_FAMILIES, Degradation, recoded
@@ -195,3 +196,16 @@ def degrade_each(
             degrade(apply_tasks(image[None], kinds, difficulty, source)[0], kinds, source)
         )
     return torch.cat(results)
+
+
+def undamaged(batch: Batch) -> Batch:
+    """With the good pictures in place of the images, where there are pairs."""
+    return batch if batch.targets is None else batch._replace(images=batch.targets)
+
+
+def damaged(batch: Batch, damage: DamageOptions, seed: int) -> Batch:
+    """The batch as it is scored: under --degrade, if that was given."""
+    if not damage.degrade:
+        return batch
+    images = degrade_each(batch.images, damage.degrade, seed, batch.ids, damage.task_difficulty)
+    return batch._replace(images=images)

@@ -22,13 +22,13 @@ A = TypeVar("A")
 B = TypeVar("B")
 
 
-def ahead(function: Callable[[A], B], arguments: Iterable[A]) -> Iterator[B]:
-    """`map`, with the next result computed in a thread while the caller uses this one."""
-    with ThreadPoolExecutor(1) as thread:
+def ahead(function: Callable[[A], B], arguments: Iterable[A], count: int = 1) -> Iterator[B]:
+    """`map`, with the next `count` results computed in threads while the caller uses this one."""
+    with ThreadPoolExecutor(count) as threads:
         waiting = []
         for argument in arguments:
-            waiting.append(thread.submit(function, argument))
-            if len(waiting) == 2:
+            waiting.append(threads.submit(function, argument))
+            if len(waiting) > count:
                 yield waiting.pop(0).result()
         yield from (last.result() for last in waiting)
 
@@ -123,10 +123,20 @@ class OwnSizeLoader(Loader):
         return picture
 
     def singles(self, indices: Iterable[int]) -> Iterator[Batch]:
-        return super().batches([[index] for index in indices])
+        groups = [[index] for index in indices]
+        if self.data.side <= THREADS_PAY_ABOVE:
+            return map(self, groups)
+        return map(self._batch, groups, ahead(self._stack, groups, WORKERS))
 
     def batches(self, groups: Sequence[Sequence[int]]) -> Iterator[Batch]:
         """A group of mixed shapes comes as several batches."""
         singles = self.singles(index for group in groups for index in group)
         for group in groups:
             yield from joined(islice(singles, len(group)))
+
+
+def make_loader(
+    data: Dataset, size: int | None, positions: Mapping[str, int], device: torch.device
+) -> Loader:
+    """Without a `size`, each image keeps its own."""
+    return (Loader if size else OwnSizeLoader)(data, size or data.side, positions, device)

@@ -1,5 +1,6 @@
 """From flags and the images' size to an editor's config."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, fields, replace
 from typing import Any
 
@@ -8,6 +9,7 @@ from ggl.config import (
     LARGEST_FOR_OWN_CODE,
     SMALL_IMAGE,
     STABLE_DIFFUSION,
+    DamageOptions,
     EditorOptions,
 )
 from ggl.editors.configs import (
@@ -69,6 +71,12 @@ def with_flags(config: EditorConfig, options: EditorOptions) -> EditorConfig:
     )
 
 
+def flags_of(config: EditorConfig) -> EditorOptions:
+    """The flags that make another editor work as this one does."""
+    names = {field.name for field in fields(EditorOptions)}
+    return EditorOptions(**{name: x for name, x in asdict(config).items() if name in names})
+
+
 def check_kind(config: EditorConfig, options: EditorOptions, name: str) -> None:
     """Flags can't turn trained glasses into another kind of editor."""
     is_restorer = isinstance(config, RestorerConfig)
@@ -92,6 +100,11 @@ def unused_flags(configs: list[EditorConfig], options: EditorOptions) -> dict[st
     if all(config.guidance == 0 for config in samplers):
         reasons["prompt"] = "--guidance 0 ignores it"
     return reasons
+
+
+def keeps_own_size(configs: Sequence[EditorConfig], damage: DamageOptions) -> bool:
+    """Images are scored as they will be used, unless the recipe or --degrade needs squares."""
+    return bool(configs) and not damage.degrade and not any(each.squashes for each in configs)
 
 
 def load_size(config: EditorConfig | None, image_side: int, classifier_size: int | None) -> int:

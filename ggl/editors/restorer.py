@@ -10,6 +10,8 @@ from ggl.editors.editor import Context, Editor
 from ggl.nets.restorer import RestorerNet
 from ggl.runtime.compiling import Compiler
 
+_STRETCH = 1.5
+
 
 class Restorer(Editor):
     def __init__(self, config: RestorerConfig, dtype: torch.dtype, seed: int) -> None:
@@ -22,7 +24,10 @@ class Restorer(Editor):
         return self.run(images, context.whole_of(images).thumbnail, self.dtype)
 
     def tile_shape(self, height: int, width: int) -> tuple[int, int]:
-        return min(self.config.tile, height), min(self.config.tile, width)
+        """A side a little over a tile stays whole, since two tiles would nearly double the work."""
+        tile = self.config.tile
+        height, width = (side if side <= _STRETCH * tile else tile for side in (height, width))
+        return height, width
 
     def compile_networks(self, compiler: Compiler) -> None:
         self.run = compiler(self.restorer.forward)

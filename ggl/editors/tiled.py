@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
-from itertools import pairwise, product
+from itertools import groupby, islice, pairwise, product
 from random import Random
 
 import torch
@@ -18,7 +17,8 @@ from ggl.runtime.compiling import Compiler
 from ggl.runtime.devices import micro_batch_for
 
 _OVERLAP = 0.25  # the least share of a tile's side that its neighbour covers too
-_MOST_LEARNING_PASSES = 3
+_LEARNING_SIDE = 256  # the tiles of a photo that carry a gradient cost a prior's pass at this side
+_FEWEST_LEARNING = 4
 
 
 def _starts(length: int, tile: int) -> list[int]:
@@ -41,26 +41,41 @@ def by_tiles(
     images: Tensor,
     shape: tuple[int, int],
     batch: int,
+    most_learning: int | None = None,
     seed: int = 0,
 ) -> Tensor:
     """`edit` gets about `batch` tiles at a time: one from every image, then the next from each.
 
-    To bound memory, only a few of a large photo's passes carry a gradient. `seed` picks them.
+    To bound memory, only `most_learning` of a photo's tiles, picked by `seed`, carry a gradient.
+    It is scaled up to stand for them all.
     """
     whole, (height, width) = padded(images, shape), shape
     rows, columns = _fades(whole.shape[2], height), _fades(whole.shape[3], width)
-    corners, result = list(product(rows, columns)), torch.zeros_like(whole)
-    together = max(1, batch // len(images))
-    passes = range(0, len(corners), together)
-    learning = Random(seed).sample(passes, min(len(passes), _MOST_LEARNING_PASSES))
-    for first in passes:
-        chosen = corners[first : first + together]
-        tiles = torch.cat([whole[..., y : y + height, x : x + width] for y, x in chosen])
-        with nullcontext() if first in learning or tiles.requires_grad else torch.no_grad():
-            edited = edit(tiles)
-        for (y, x), part in zip(chosen, edited.split(len(images)), strict=True):
-            weights = (rows[y][:, None] * columns[x]).to(part)
-            result[..., y : y + height, x : x + width] += weights * part
+    corners, together = list(product(rows, columns)), max(1, batch // len(images))
+    learning = set(corners)
+    if most_learning and most_learning < len(corners) and not images.requires_grad:
+        learning = set(Random(seed).sample(corners, most_learning))
+    scale, result, with_gradient = len(corners) / len(learning), torch.zeros_like(whole), []
+
+    def add(corner: tuple[int, int], tile: Tensor) -> None:
+        y, x = corner
+        result[..., y : y + height, x : x + width] += (rows[y][:, None] * columns[x]).to(
+            tile
+        ) * tile
+
+    needs_gradient = torch.is_grad_enabled()
+    for learns, run in groupby(corners, lambda corner: needs_gradient and corner in learning):
+        while chosen := list(islice(run, together)):
+            tiles = torch.cat([whole[..., y : y + height, x : x + width] for y, x in chosen])
+            with torch.set_grad_enabled(learns):
+                edited = edit(tiles).split(len(images))
+            for corner, tile in zip(chosen, edited, strict=True):
+                if learns:
+                    with_gradient.append((corner, tile.detach().lerp(tile, scale)))
+                else:
+                    add(corner, tile)
+    for corner, tile in with_gradient:  # last, since backward copies the photo for each later sum
+        add(corner, tile)
     return result[..., : images.shape[2], : images.shape[3]]
 
 
@@ -99,8 +114,10 @@ class Tiled(Editor):
             return self.editor(tiles, for_tiles)
 
         shape = self.editor.tile_shape(*images.shape[2:])
-        batch = micro_batch_for(images.device, self.config.cost_side(max(shape)), training=True)
-        return by_tiles(edit_tiles, images, shape, batch, hash(context.progress))
+        cost = self.config.cost_side(max(shape))
+        batch = micro_batch_for(images.device, cost, training=True)
+        learning = max(_FEWEST_LEARNING, _LEARNING_SIDE**2 // cost**2)
+        return by_tiles(edit_tiles, images, shape, batch, learning, hash(context.progress))
 
     @torch.no_grad()
     def edit_in_strips(self, picture: Image.Image, device: torch.device) -> None:

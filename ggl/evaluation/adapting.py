@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ggl.classifiers.classifier import Classifier
-from ggl.evaluation.lessons import Lessons
+from ggl.evaluation.baseline_data import BaselineData
 from ggl.runtime.console import say, tracked
 from ggl.runtime.devices import pick_dtype
 
@@ -27,7 +27,9 @@ def _module(classifier: Classifier) -> nn.Module:
 
 
 @torch.no_grad()
-def with_new_statistics(classifier: Classifier, lessons: Lessons) -> tuple[str, Classifier] | None:
+def with_new_statistics(
+    classifier: Classifier, data: BaselineData
+) -> tuple[str, Classifier] | None:
     """Those of the training images, mixed with its own (Schneider et al., 2020)."""
     adapted = classifier.copy()
     layers = [m for m in _module(adapted).modules() if isinstance(m, _BatchNorm)]
@@ -40,7 +42,7 @@ def with_new_statistics(classifier: Classifier, lessons: Lessons) -> tuple[str, 
         layer.momentum = None  # a plain mean over the batches
         # A classifier always runs in evaluation mode, so each layer is switched as it is reached.
         hooks.append(layer.register_forward_pre_hook(lambda m, _: setattr(m, "training", True)))
-    for batch in lessons.training(_MOST_FOR_STATISTICS):
+    for batch in data.training(_MOST_FOR_STATISTICS):
         if len(batch.ids) > 1:
             adapted(batch.images)
     for hook, layer in zip(hooks, layers, strict=True):
@@ -53,21 +55,21 @@ def with_new_statistics(classifier: Classifier, lessons: Lessons) -> tuple[str, 
             buffer.copy_(before.lerp(after, share))
         return adapted
 
-    share = max(_MIXES, key=lambda share: lessons.merit(mixed(share)))
+    share = max(_MIXES, key=lambda share: data.score(mixed(share)))
     return f"{share:.0%} new statistics", mixed(share)
 
 
 def _training(
-    start: Classifier, lessons: Lessons, share: float, rate: float, seconds: float, stops: int
+    start: Classifier, data: BaselineData, share: float, rate: float, seconds: float, stops: int
 ) -> Iterator[Classifier]:
     """A copy that learns by AdamW with a falling rate. It is yielded `stops` times, evenly."""
-    tuned, spent, device = start.copy(), 0.0, lessons.train.device
+    tuned, spent, device = start.copy(), 0.0, data.train.device
     is_half = pick_dtype(device, training=True) == torch.bfloat16  # as for the glasses
     weights: list[torch.Tensor] = list(_module(tuned).parameters())
     weights = weights[: max(1, round(share * len(weights)))]
     weights += [tuned.weight, tuned.bias] if share == 1 and len(tuned.weight) else []
     optimiser = torch.optim.AdamW([x.requires_grad_() for x in weights], rate)
-    batches = enumerate(lessons.training(), 1)
+    batches = enumerate(data.training(), 1)
     for stop in range(1, stops + 1):
         while spent < seconds * stop / stops:
             started = time.perf_counter()
@@ -87,14 +89,14 @@ def _training(
 
 
 @torch.enable_grad()
-def fine_tuned(start: Classifier, lessons: Lessons, seconds: float) -> tuple[str, Classifier]:
+def fine_tuned(start: Classifier, data: BaselineData, seconds: float) -> tuple[str, Classifier]:
     """Short pilots choose the layers and the rate; then validation chooses when to stop."""
 
     def pilot(setting: tuple[float, float]) -> tuple[int, float]:
-        return lessons.merit(*_training(start, lessons, *setting, _PILOT_SHARE * seconds, 1))
+        return data.score(*_training(start, data, *setting, _PILOT_SHARE * seconds, 1))
 
     say(f"fine-tuning a copy of the classifier for {seconds:,.0f} s, after short pilots")
     share, rate = max(tracked("pilots", _SETTINGS), key=pilot)
-    stops = tracked("fine-tuning", _training(start, lessons, share, rate, seconds, _VALIDATIONS))
-    best = max((tuned.copy() for tuned in stops), key=lessons.merit)
+    stops = tracked("fine-tuning", _training(start, data, share, rate, seconds, _VALIDATIONS))
+    best = max((tuned.copy() for tuned in stops), key=data.score)
     return f"{'all' if share == 1 else 'early'} layers at {rate:g}, for {seconds:,.0f} s", best

@@ -10,16 +10,18 @@ from typing import Any
 
 import torch
 
-from ggl.classifiers.answers import with_answers
 from ggl.classifiers.classifier import Classifier, load_classifier
 from ggl.classifiers.probe import fit_probe
+from ggl.classifiers.pseudo_labels import with_pseudo_labels
 from ggl.config import EvaluateConfig
 from ggl.data.copies import count_copies, merged
 from ggl.data.dataset import Dataset
 from ggl.data.listing import Listing
-from ggl.data.loader import Loader, OwnSizeLoader
-from ggl.editors.choice import load_size
-from ggl.evaluation.candidates import baselines, candidates, fingerprint, key_of
+from ggl.data.loader import Loader, make_loader
+from ggl.editors.choice import keeps_own_size, load_size
+from ggl.editors.configs import EditorConfig
+from ggl.evaluation.baselines import baselines
+from ggl.evaluation.candidates import candidates, fingerprint, key_of
 from ggl.evaluation.folder import checked_ledger
 from ggl.evaluation.plan import Plan, make_plan
 from ggl.evaluation.report import report
@@ -51,24 +53,23 @@ def evaluate(
     # 1. Decide what to score, and load the classifier.
     plan = make_plan(paths, given, listing, network)
     config = plan.config
-    classifier = load_classifier(plan.spec, device, dtype, network)
-    classifier.shrinks = not any(row.config.squashes for row in plan.rows.values())
+    editors = [row.config for row in plan.rows.values()]
+    antialias = not any(editor.squashes for editor in editors)
+    classifier = load_classifier(plan.spec, device, dtype, network, antialias, plan.test.side)
     say(f"classifier: {plan.spec.name}; {device}, {dtype}")
     say(f"scoring: {classifier.outputs}")
 
-    # 2. Images are edited at their own size, as in use, unless the recipe or --degrade squashes.
-    at_own_size = bool(plan.rows) and classifier.shrinks and not config.damage.degrade
-
+    # 2. Load the images, and label those that have no labels.
     def loader(data: Dataset, positions: dict[str, int]) -> Loader:
-        if at_own_size:
-            return OwnSizeLoader(data, data.side, positions, device)
-        return Loader(data, _shared_size(plan, data.side, classifier), positions, device)
+        is_whole = keeps_own_size(editors, config.damage)
+        size = None if is_whole else _shared_size(editors, data.side, classifier)
+        return make_loader(data, size, positions, device)
 
     if plan.spec.needs_fitting and (training := plan.training):
         plan.spec = fit_probe(classifier, plan.spec, loader(training.train, training.positions))
     test = loader(plan.test, plan.positions)
     if not plan.has_labels:
-        test = with_answers(test, classifier, classifier.outputs)
+        test = with_pseudo_labels(test, classifier)
         plan.test, plan.positions = test.data, dict(test.positions)
     if compiler.pays(0):
         classifier.compile_backbone(compiler)
@@ -102,9 +103,8 @@ def evaluate(
     return distributed.gathered(rows)[0]
 
 
-def _shared_size(plan: Plan, side: int, classifier: Classifier) -> int:
+def _shared_size(editors: list[EditorConfig], side: int, classifier: Classifier) -> int:
     """Every row must see the same images."""
-    editors = [row.config for row in plan.rows.values()]
     sizes = {load_size(editor, side, classifier.size) for editor in editors}
     if len(sizes) > 1:
         raise UserError("the runs work at different sizes; evaluate them apart, or give --size")
@@ -123,7 +123,7 @@ def _context(plan: Plan, test: Loader, classifier: Classifier) -> dict[str, Any]
         "top1": "accuracy" if plan.has_labels else "agreement",
         "seed": config.seed,
         "size": test.size,
-        "resize": f"{test}; {shrinking * classifier.shrinks}{classifier.resize}",
+        "resize": f"{test}; {shrinking * classifier.antialias}{classifier.resize}",
         "classifier": spec.name,
         "template": spec.template,
         "prompts": spec.prompts,

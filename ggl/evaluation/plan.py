@@ -11,8 +11,8 @@ from ggl.config import (
     SAMPLE,
     SMALL_IMAGE,
     ClassifierOptions,
+    DamageOptions,
     EvaluateConfig,
-    RunOptions,
 )
 from ggl.data.copies import Seen, merged
 from ggl.data.dataset import Dataset, typical_side
@@ -21,12 +21,12 @@ from ggl.data.names import WORDNET_ID, match_classes, prompts_for
 from ggl.data.readers.discover import read_data
 from ggl.data.splits import check_trainable, checked_split
 from ggl.editors.building import checked_prior
-from ggl.editors.choice import check_kind, unused_flags, usual_config, with_flags
+from ggl.editors.choice import check_kind, flags_of, unused_flags, usual_config, with_flags
 from ggl.editors.configs import DiffusionConfig
 from ggl.evaluation.testset import (
     checked_test_set,
     items_to_score,
-    training_listing,
+    training_source,
     with_default_data,
 )
 from ggl.glasses.classifier_choice import choose_classifier, lender
@@ -71,9 +71,8 @@ def _rows(
             rows.setdefault(starts[name], untuned)
         if config.base and (init := Path(paths[name], INIT)).is_file():
             start, starts[name] = read_glasses(init), f"start:{name}"
-            rows[starts[name]] = replace(
-                start, config=with_flags(start.config, options), gate=Gate()
-            )
+            as_the_run = with_flags(start.config, flags_of(file.config))
+            rows[starts[name]] = replace(start, config=as_the_run, gate=Gate())
         rows[name] = file
     for row in rows.values():
         if isinstance(row.config, DiffusionConfig):
@@ -100,6 +99,7 @@ class TrainingImages(NamedTuple):
     validation: Dataset
     positions: dict[str, int]  # of the classes that the classifier knows
     has_labels: bool
+    damage: DamageOptions
 
 
 @dataclass
@@ -148,7 +148,8 @@ def make_plan(
     probe_saw = [file.seen for file in (*owners, lender(choice, spec)) if file and spec.probe]
     needs_probe = spec.needs_fitting
     needs_training = needs_probe or config.baselines
-    source = training_listing(config, listing, first) if needs_training else None
+    origin = training_source(config, listing, first) if needs_training else None
+    source = origin and origin.listing
     if needs_probe:
         if source is None:
             raise UserError("a new probe needs training images; give them in --train-data")
@@ -170,14 +171,14 @@ def make_plan(
     refuse_unused(given, EvaluateConfig(), unused)
 
     training = None
-    if source:
+    if origin and source:
         if spec.has_own_head and not spec.among:  # it also knows classes that only training has
             known = match_classes(source.classes, spec.classes)
             others = [label for label in source.classes if label.id not in known]
             spec = replace(spec, classes=spec.classes + others)
-        train, validation, _ = checked_split(source, RunOptions.validation_size, dataset)
+        train, validation, _ = checked_split(source, origin.validation_size, origin.dataset)
         known = match_classes(source.classes, spec.classes) if source.names else {"": 0}
-        training = TrainingImages(train, validation, known, bool(source.names))
+        training = TrainingImages(train, validation, known, bool(source.names), origin.damage)
     # What a new probe or a baseline has met is kept out of the test.
     met = [data.record(with_sources=True) for data in training[:2]] if training else []
     probe_saw += met[:1] if needs_probe else []

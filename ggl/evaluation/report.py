@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ggl.classifiers.answers import AGREEMENT
+from ggl.classifiers.pseudo_labels import AGREEMENT
 from ggl.data.corruptions import STANDARD
 from ggl.evaluation.page import write_page
 from ggl.evaluation.plan import Plan
 from ggl.evaluation.scoring import Outcome
 from ggl.evaluation.statistics import compare, summarise
-from ggl.evaluation.verdicts import Row, is_still_improving, verdict
+from ggl.evaluation.verdicts import BASELINE, Row, is_still_improving, verdict
 from ggl.runtime.console import aligned, say
 from ggl.runtime.files import write_csv, write_json
 from ggl.runtime.outputs import Ledger
@@ -21,19 +21,8 @@ from ggl.runtime.runs import FORMAT
 def _summary(rows: list[Row]) -> str:
     mce = ["mCE"] if "mce" in rows[0] else []
     clean = ["clean"] if "clean_top1" in rows[0] else []
-    heads = [
-        "n",
-        "top-1",
-        "top-3",
-        "top-5",
-        *mce,
-        *clean,
-        "gain [95%]",
-        "fixed",
-        "broken",
-        "ms/image",
-    ]
-    lines = [["", *heads, "policy"]]
+    scores = ["top-1", "top-3", "top-5", *mce, *clean]
+    lines = [["", "n", *scores, "gain [95%]", "fixed", "broken", "ms/image", "policy"]]
     for row in rows:
         low, high = row["gain_interval"]
         paired = [f"{row['gain']:+.1f} [{low:+.1f}, {high:+.1f}]", row["fixed"], row["broken"]]
@@ -41,13 +30,8 @@ def _summary(rows: list[Row]) -> str:
         scores = [f"{row[key]:.2f}" for key in keys if key in row]
         name = row["name"] + (" (LEAKS THE LABEL)" if row.get("leaks_label") else "")
         cells = [name, row["n"], *scores, *(["", "", ""] if row is rows[0] else paired)]
-        lines.append(
-            [
-                *map(str, cells),
-                f"{row['ms_per_image']:.1f}",
-                row.get("setting") or row.get("policy", ""),
-            ]
-        )
+        choice = row.get("setting") or row.get("policy", "")
+        lines.append([*map(str, cells), f"{row['ms_per_image']:.1f}", choice])
     return aligned(lines)
 
 
@@ -73,7 +57,7 @@ def _predictions(plan: Plan, outcomes: dict[str, Outcome]) -> Iterator[list[obje
             yield [name, item, item.corruption, item.severity or "", item.label, guess, rank + 1]
 
 
-def _judge(name: str, rows: dict[str, Row], plan: Plan, outcomes: dict[str, Outcome]) -> None:
+def _add_verdict(name: str, rows: dict[str, Row], plan: Plan, outcomes: dict[str, Outcome]) -> None:
     """Add to a run's row how it compares with its start and with the baselines, and its verdict."""
 
     def over(own: str, other: str) -> Row:
@@ -83,7 +67,7 @@ def _judge(name: str, rows: dict[str, Row], plan: Plan, outcomes: dict[str, Outc
     row, plain_edit = rows[name], f"{name}:edit" if f"{name}:edit" in rows else name
     if name in plan.starts:
         row["over_start"] = over(plain_edit, plan.starts[name])
-    if baselines := [other for other in rows if "setting" in rows[other]]:
+    if baselines := [other for other in rows if other.startswith(BASELINE)]:
         row["over_baseline"] = over(name, max(baselines, key=lambda other: rows[other]["top1"]))
     row["still_improving"] = name in plan.runs and is_still_improving(plan.runs[name])
     row["verdict"], row["advice"] = verdict(row, rows[plain_edit])
@@ -107,7 +91,7 @@ def report(
         for name, outcome in outcomes.items()
     ]
     for name in examples:
-        _judge(name, {row["name"]: row for row in rows}, plan, outcomes)
+        _add_verdict(name, {row["name"]: row for row in rows}, plan, outcomes)
     with ledger.writing("predictions.csv") as path:
         write_csv(path, _predictions(plan, outcomes))
     with ledger.writing("results.json") as path:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ggl.config import DamageOptions
 from ggl.data.dataset import Batch, as_pixels
-from ggl.data.degrade import degrade_each
+from ggl.data.degrade import damaged, undamaged
 from ggl.data.filters import resized
 from ggl.data.loader import Loader
 from ggl.glasses.gate import Gate
@@ -78,12 +78,7 @@ class Scorer:
         return self.folder / f"{digest(self.key, self.clean, key, span.start, span.stop):x}"
 
     def _logits(self, score: Score, batch: Batch) -> dict[str, Tensor]:
-        if self.clean:
-            batch = batch if batch.targets is None else batch._replace(images=batch.targets)
-        elif kinds := self.damage.degrade:
-            difficulty = self.damage.task_difficulty
-            images = degrade_each(batch.images, kinds, self.seed, batch.ids, difficulty)
-            batch = batch._replace(images=images)
+        batch = undamaged(batch) if self.clean else damaged(batch, self.damage, self.seed)
         started = time.perf_counter() - self.compiler.seconds
         # A short batch runs eagerly, which costs less than padding it or compiling for its size.
         is_short = len(batch.ids) < self.batch and self.compiler.has_compiled

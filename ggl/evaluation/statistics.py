@@ -55,6 +55,7 @@ def _metrics(
         "gain_interval": paired_interval(changes, weights, sources) if changes.any() else [0, 0],
         "fixed": int((changes > 0).sum()),
         "broken": int((changes < 0).sum()),
+        "sources_changed": len(np.unique(sources[changes != 0])),
     }
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ggl.config import SAMPLE, EvaluateConfig, SubsetOptions
+from ggl.config import SAMPLE, DamageOptions, DataOptions, EvaluateConfig, RunOptions, SubsetOptions
 from ggl.data.copies import Seen, merged
 from ggl.data.corruptions import STANDARD
 from ggl.data.dataset import Dataset
@@ -40,17 +40,34 @@ def with_default_data(config: EvaluateConfig, first: GlassesFile | None) -> Eval
     return updated(config, {name: given[name] or value for name, value in own.items()})
 
 
-def training_listing(
+class TrainingSource(NamedTuple):
+    listing: Listing
+    dataset: DataOptions
+    damage: DamageOptions
+    validation_size: int = RunOptions.validation_size
+
+
+def training_source(
     config: EvaluateConfig, listing: Listing, first: GlassesFile | None
-) -> Listing | None:
-    """What a new probe or a baseline learns from. Never the images that are about to be scored."""
-    settings = training_data(first)
+) -> TrainingSource | None:
+    """What a new probe or a baseline learns from. Never the images that are about to be scored.
+
+    The run's own data comes with the run's damage and split, so that the comparison is fair.
+    """
+    settings, size = training_data(first), RunOptions.validation_size
     if config.train_data:
         settings = {"data": config.train_data, "clean": None}
+    elif first:
+        run, size = first.training, first.training.validation_size
+        settings |= {"degrade": run.degrade, "difficulty": run.difficulty}
+        settings |= {"group_copies": run.group_copies}
     if settings["data"] and Path(settings["data"]).exists():
         own = updated(config, settings | {"download": False})
-        return read_data(own.dataset, damage=own.damage, role="training data")
-    return listing if "train" in listing.splits and len(listing.splits) > 1 else None
+        found = read_data(own.dataset, damage=own.damage, role="training data")
+        return TrainingSource(found, own.dataset, own.damage, size)
+    if "train" in listing.splits and len(listing.splits) > 1:
+        return TrainingSource(listing, config.dataset, config.damage)
+    return None
 
 
 def _filtered(items: list[Item], options: SubsetOptions) -> list[Item]:

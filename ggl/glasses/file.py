@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ggl.classifiers.spec import ClassifierSpec
-from ggl.config import STABLE_DIFFUSION, BitDepth, EditorOptions, Kind
+from ggl.config import STABLE_DIFFUSION, BitDepth, EditorOptions, Kind, RunOptions
 from ggl.data.copies import Seen, check_seen
 from ggl.data.listing import Class
 from ggl.editors.building import load_editor
@@ -21,7 +21,7 @@ from ggl.recipes import PAPER_RL_SAMPLER, PAPER_SFT_SAMPLER
 from ggl.runtime import runs
 from ggl.runtime.archive import check_tensors, read_archive, write_archive
 from ggl.runtime.errors import UserError
-from ggl.runtime.records import Natural, Share, record
+from ggl.runtime.records import Count, Natural, Share, record
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class Provenance:
     bit_depth: BitDepth | None = None
     degrade: tuple[Kind, ...] = ()
     difficulty: Share | None = None
+    validation_size: Count = RunOptions.validation_size
+    group_copies: bool = True
     updates: Natural = 0
 
 

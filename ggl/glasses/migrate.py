@@ -92,7 +92,7 @@ def glasses_file(groups: dict[str, Json], header: Json) -> None:
     if header["format"] == 1:
         edit["tile"] = 0
         training |= {"own_dataset": False, "difficulty": None}
-    training |= {"bit_depth": None, "clean": None}
+    training |= {"bit_depth": None, "clean": None, "validation_size": 512, "group_copies": False}
     if isinstance(classifier := header.get("classifier"), dict):
         classifier |= {"outputs": [], "among": []}
         if training.get("own_dataset"):

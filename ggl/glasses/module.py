@@ -131,9 +131,8 @@ class Glasses(nn.Module):
     def _classifier(self) -> Classifier:
         if self.spec is None:
             raise UserError("this LoRA names no classifier; call the glasses, then your own")
-        classifier = load_classifier(self.spec, self.device, self.dtype, self._parts.network)
-        classifier.shrinks = not self.config.squashes
-        return classifier
+        network, antialias = self._parts.network, not self.config.squashes
+        return load_classifier(self.spec, self.device, self.dtype, network, antialias)
 
     @property
     def classes(self) -> list[str]:

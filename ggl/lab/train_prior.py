@@ -32,7 +32,7 @@ from ggl.runtime.seeds import digest, generator
 from ggl.training.batches import Batches, checked_sets
 from ggl.training.checkpoint import read_checkpoint
 from ggl.training.loop import Loop, Validation
-from ggl.training.objective import Metrics, Progress, Update
+from ggl.training.objective import Metrics, Progress, UpdateBatch
 from ggl.training.optimiser import Optimiser
 from ggl.training.settings import claimed, write_config
 
@@ -133,7 +133,7 @@ class Denoising:
         with torch.autocast(x0.device.type, torch.bfloat16, self.dtype == torch.bfloat16):
             return F.mse_loss(self.predict(*inputs), target)
 
-    def update(self, batch: Update, progress: Progress, step: Callable[[], None]) -> Metrics:
+    def update(self, batch: UpdateBatch, progress: Progress, step: Callable[[], None]) -> Metrics:
         assert isinstance(batch, Batch)  # its images are all of one size
         rows = list(distributed.share(range(len(batch.ids))))
         source = generator("batch", self.seed, progress.update, distributed.rank())

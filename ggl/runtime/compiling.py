@@ -13,6 +13,7 @@ from ggl.runtime.errors import UserError
 
 # Compiling takes minutes and saves a fraction of each step, so short jobs never get it back.
 PAYS_AFTER_SECONDS = {"cpu": 3600.0, "cuda": 600.0}
+_MOST_SHAPES = 6  # photos at their own sizes would otherwise compile for hours
 _MOST_GRAPHS = 256  # of one function; a study compiles it again for each of its runs
 
 
@@ -38,15 +39,17 @@ class Compiler:
         return is_long and not self.failed and _has_toolchain(self.device)
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function` as one graph for each shape of input. A graph break counts as a failure."""
+        """`function` as one graph for each of its first shapes. A graph break is a failure."""
         from torch._dynamo import config, exc, utils
         from torch._functorch import config as autograd_config
 
         compiled = torch.compile(function, fullgraph=True, dynamic=False)
         counters, self.has_compiled = utils.counters, True
+        shapes = set[tuple[torch.Size, ...]]()
 
         def call(*arguments: Any) -> Any:
-            if self.failed:
+            shape = tuple(x.shape for x in arguments if isinstance(x, torch.Tensor))
+            if self.failed or len(shapes | {shape}) > _MOST_SHAPES:
                 return function(*arguments)
             graphs, started = counters["stats"]["unique_graphs"], time.perf_counter()
             try:
@@ -60,6 +63,7 @@ class Compiler:
                 self._give_up(error)
             finally:
                 if self.failed or counters["stats"]["unique_graphs"] > graphs:
+                    shapes.add(shape)
                     self.seconds += time.perf_counter() - started
             return function(*arguments)
 

@@ -15,7 +15,7 @@ from ggl.runtime import distributed
 from ggl.training.contexts import Contexts
 from ggl.training.crops import Crops
 from ggl.training.losses import Prediction, Term, cross_entropy
-from ggl.training.objective import Metrics, Progress, Update
+from ggl.training.objective import Metrics, Progress, UpdateBatch
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Backprop:
     micro_batch: int
     crops: Crops | None = None
 
-    def update(self, batch: Update, progress: Progress, step: Callable[[], None]) -> Metrics:
+    def update(self, batch: UpdateBatch, progress: Progress, step: Callable[[], None]) -> Metrics:
         parameters = [p for p in self.editor.parameters() if p.requires_grad]
         totals: dict[str, Tensor] = {}
         for part in batch.own_parts(self.micro_batch):

@@ -17,7 +17,7 @@ from ggl.data.tasks import apply_tasks, background, without_background
 from ggl.runtime import distributed
 from ggl.runtime.console import say
 from ggl.runtime.seeds import digest, generator
-from ggl.training.objective import Update
+from ggl.training.objective import UpdateBatch
 
 
 class TrainingSets(NamedTuple):
@@ -51,7 +51,7 @@ class Batches:
     augment: bool = False
     masks: bool = False
 
-    def __call__(self, update: int) -> Update:
+    def __call__(self, update: int) -> UpdateBatch:
         draws = range(update * self.size, (update + 1) * self.size)
         indices = batch_indices(self.seed, draws, len(self.loader.data))
         # An image gets new noise each time that it is drawn.

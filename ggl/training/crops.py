@@ -50,9 +50,8 @@ class RestorerCrops(Crops):
             source = generator("plain", image_id)
             if torch.rand((), generator=source) < _PLAIN_SHARE:
                 images[index] = targets[index] = plain_scene(images[index, None], source)[0]
-            elif (
-                image_id % 2 and images.shape[2] == images.shape[3]
-            ):  # more variety from few photos
+            elif image_id % 2 and images.shape[2] == images.shape[3]:
+                # Transposing gives more variety from few photos.
                 images[index], targets[index] = batch.images[index].mT, batch.targets[index].mT
         side = self.side // 2 if progress < _SMALL_UNTIL else self.side
         return Crops(side)(batch._replace(images=images, targets=targets), progress)

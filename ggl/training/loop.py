@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
-from threading import Timer
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -21,14 +20,14 @@ from ggl.runtime.console import progress, say
 from ggl.runtime.errors import UserError
 from ggl.training.checkpoint import Checkpoint
 from ggl.training.log import Log
-from ggl.training.objective import Metrics, Objective, Progress, Update
+from ggl.training.objective import Metrics, Objective, Progress, UpdateBatch
 from ggl.training.optimiser import Optimiser
 from ggl.training.queries import Queries
+from ggl.training.warmup import WarmupCheck
 
 MAX_SKIPPED_IN_A_ROW = 3
 _VALIDATION_SHARE = 0.15  # of a run that is limited by time
 _DRY_UPDATES, _DRY_SECONDS = 4, 30
-_FIRST_UPDATE_SLOWNESS = 1.5
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left{postfix}"
 
 
@@ -45,9 +44,7 @@ class Loop:
 
     folder: Path
     options: RunOptions
-    batch: Callable[
-        [int], Update
-    ]  # by the update's number alone, so resuming needs no random state
+    batch: Callable[[int], UpdateBatch]  # by the update's number, so resuming is exact
     updates_per_epoch: float
     objective: Objective
     weights: Mapping[str, Tensor]  # all that training changes
@@ -59,10 +56,11 @@ class Loop:
     write_settings: Callable[[], None]  # called once nothing can refuse the run
     queries: Queries = field(default_factory=Queries)
     best_file: str = runs.BEST
-    is_short: bool = field(default=False, init=False)  # the user has been told so
+    faster_choice: str = ""  # a flag to suggest when the run is too slow
 
     def __post_init__(self) -> None:
         self.state, saved = replace(self.checkpoint.state), self.checkpoint.weights
+        self.warmup = WarmupCheck(self.optimiser.options.warmup, self.faster_choice)
         if saved:
             check_tensors(self.weights, saved, self.folder / runs.CHECKPOINT)
             for name, weight in self.weights.items():
@@ -77,7 +75,7 @@ class Loop:
             self.write_settings()
         if planned := self.planned_updates():
             say(f"training for {planned:,} updates")
-            self._check_warmup(planned)
+            self.warmup.check(planned)
         if state.update:
             say(f"resuming {self.folder} after update {state.update}")
         was_compiled, state.compiled = state.compiled, False
@@ -103,8 +101,7 @@ class Loop:
         with progress("training", 1, initial=self.done(), bar_format=_BAR) as bar:
             while (done_before := self.done()) < 1 or state.validated_at < state.update:
                 if done_before < 1:
-                    with self._timing_the_first_update():
-                        metrics, seconds = self._update(batches)
+                    metrics, seconds = self._update(batches)
                     log.add({**metrics, "skipped": state.skipped})
                     bar.set_postfix(dict(list(metrics.items())[:2]), refresh=False)
                     bar.update(self.done() - bar.n)
@@ -153,12 +150,14 @@ class Loop:
         self.state.seconds += max(seconds)
         self.state.queries += sum(queries)
 
-    def _update(self, batches: Iterator[Update]) -> tuple[Metrics, float]:
+    def _update(self, batches: Iterator[UpdateBatch]) -> tuple[Metrics, float]:
         """One update's metrics and seconds."""
         state, before = self.state, self.state.seconds
         with self._charged():
-            batch = next(batches)
-            metrics = self.objective.update(batch, Progress(state.update, self.done()), self.step)
+            batch, position = next(batches), Progress(state.update, self.done())
+            is_first = not (state.update or state.compiled)
+            with self.warmup.watching(batch, self.options.minutes if is_first else None) as watched:
+                metrics = self.objective.update(watched, position, self.step)
         state.update += 1
         seconds = max(state.seconds - before, 1e-9)
         return metrics | {"images_per_second": len(batch.ids) / seconds}, seconds
@@ -178,35 +177,13 @@ class Loop:
         return self.checkpoint
 
     def _look_ahead(self, share: float, seconds: float) -> None:
-        """From one update's share of the run and its time."""
+        """Estimate the run's length from one update, which was `share` of it, in `seconds`."""
         updates_left = (1 - self.done()) / max(share, 1e-12)
         if not self.planned_updates():
             say(f"training for about {self.state.update + updates_left:,.0f} updates")
-            self._check_warmup(self.state.update + updates_left)
+            self.warmup.check(self.state.update + updates_left)
         if not self.state.compiled:
             self._compile_if_it_pays(updates_left * seconds)
-
-    def _check_warmup(self, updates: float) -> None:
-        if updates < (warmup := self.optimiser.options.warmup) and not self.is_short:
-            self.is_short = True
-            say(
-                f"warning: this run won't get past its {warmup} updates of warm-up, so it will "
-                "learn little; make it longer, lower --batch, or use --editor restorer or a GPU"
-            )
-
-    @contextmanager
-    def _timing_the_first_update(self) -> Iterator[None]:
-        """It may take many minutes, so a timer speaks as soon as it is too slow for --minutes."""
-        minutes, warmup = self.options.minutes, self.optimiser.options.warmup
-        if self.state.update or self.state.compiled or not (minutes and warmup):
-            yield
-            return
-        timer = Timer(_FIRST_UPDATE_SLOWNESS * 60 * minutes / warmup, self._check_warmup, [0])
-        timer.start()
-        try:
-            yield
-        finally:
-            timer.cancel()
 
     def _compile_if_it_pays(self, seconds_left: float) -> None:
         if self.compiler.pays(seconds_left):

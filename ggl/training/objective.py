@@ -13,7 +13,7 @@ class Progress(NamedTuple):
     share: float  # of the whole run, from 0 to 1
 
 
-class Update(Protocol):
+class UpdateBatch(Protocol):
     """The images of one update: a Batch, or photos of several sizes."""
 
     @property
@@ -23,7 +23,7 @@ class Update(Protocol):
 
 
 class Objective(Protocol):
-    def update(self, batch: Update, progress: Progress, step: Callable[[], None]) -> Metrics:
+    def update(self, batch: UpdateBatch, progress: Progress, step: Callable[[], None]) -> Metrics:
         """Accumulate gradients, call `step` to apply them, and return the metrics to log.
 
         Under torchrun each process gets the whole batch and works on `batch.own_parts`.

@@ -19,7 +19,7 @@ from ggl.editors.editor import finite_image
 from ggl.priors import lora
 from ggl.runtime.console import tracked
 from ggl.training.contexts import Contexts
-from ggl.training.objective import Metrics, Progress, Update
+from ggl.training.objective import Metrics, Progress, UpdateBatch
 from ggl.training.ratios import Ratios
 from ggl.training.rewards import Reward, all_rewards, reward_metrics
 from ggl.training.trajectories import Trajectories
@@ -68,7 +68,7 @@ class PPO:
         editor, least_std = self.editor, self.options.exploration
         self.steps = random_steps(editor.prior.schedule, editor.times, editor.config.eta, least_std)
 
-    def update(self, batch: Update, progress: Progress, step: Callable[[], None]) -> Metrics:
+    def update(self, batch: UpdateBatch, progress: Progress, step: Callable[[], None]) -> Metrics:
         parts, terms = batch.own_parts(self.micro_batch), len(batch.ids) * len(self.steps)
         if self.options.ppo_epochs == 1:  # the same gradient as below, with no replay
             rewards = self.one_pass_gradient(parts, progress, terms)

@@ -29,6 +29,8 @@ def provenance(config: TrainConfig, on_sample: bool) -> Provenance:
         bit_depth=config.dataset.bit_depth,
         degrade=config.damage.degrade,
         difficulty=config.damage.difficulty,
+        validation_size=config.run.validation_size,
+        group_copies=config.dataset.group_copies,
     )
 
 

@@ -24,7 +24,7 @@ _NO_LENGTH: Settings = dict.fromkeys(("minutes", "epochs", "updates"))
 # A resumed run may move to another machine, find its data elsewhere, or go on for longer.
 _MAY_CHANGE = {"out", "resume", "data", "class_names", "download", "skip_unreadable", *_NO_LENGTH}
 _MAY_CHANGE |= {"device", "precision", "compile", "micro_batch", "recompute", "checkpoint_minutes"}
-_MAY_CHANGE |= {"clean", "tensorboard", "dry_run", "queries", "bit_depth", "class_outputs"}
+_MAY_CHANGE |= {"tensorboard", "dry_run", "queries", "bit_depth", "class_outputs"}
 
 
 def recipe_defaults(kind: type[T], recipe: str | None = None) -> T:
@@ -93,12 +93,16 @@ def _check_folder(config: FitConfig, folder: Path) -> None:
     saved, given = flattened(saved_config(type(config), folder)), flattened(config)
 
     def shown(value: object) -> str:
-        return (" ".join(map(str, value)) or "unset") if isinstance(value, tuple) else str(value)
+        if value in (None, ()):
+            return "unset"
+        return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
+    # Good pictures may move, but adding them would change the objective.
+    may_change = _MAY_CHANGE | ({"clean"} if saved.get("clean") else set())
     differences = [
         f"{flag(name)} {shown(saved[name])} (now {shown(given[name])})"
         for name in given
-        if name not in _MAY_CHANGE and saved[name] != given[name]
+        if name not in may_change and saved[name] != given[name]
         if not (name in ("prior", "classifier") and same_model(saved[name], given[name]))
     ]
     if differences:

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
-from ggl.config import EditorOptions, WeightOptions
+from ggl.config import SMALL_IMAGE, EditorOptions, RlConfig, SftConfig, WeightOptions
 from ggl.editors.building import checked_prior, diffusion_editor, tiled
 from ggl.editors.choice import usual_config, with_flags
 from ggl.editors.configs import (
@@ -20,20 +21,65 @@ from ggl.editors.restorer import Restorer
 from ggl.glasses.file import GlassesFile, read_glasses
 from ggl.priors import lora
 from ggl.runtime import runs
+from ggl.runtime.console import say
 from ggl.runtime.errors import UserError
+from ggl.runtime.records import flag, flattened, updated
 from ggl.runtime.seeds import generator
+from ggl.training.settings import recipe_defaults
 
 RESTORER_START = "photos"
+# These mean something only to a prior, so giving one chooses the diffusion editor.
+_PRIOR_FLAGS: tuple[str, ...] = (
+    "size",
+    "steps",
+    "strength",
+    "eta",
+    "prompt",
+    "guidance",
+    "rank",
+    "targets",
+)
+_PRIOR_FLAGS += ("tone", "lens", "last_steps", "recompute", "tone_rate")
+
+T = TypeVar("T", bound=SftConfig | RlConfig)
 
 
 @dataclass(frozen=True)
-class Signal:
-    """What a run's training signal is able to teach."""
+class Learnable:
+    """Which parts of a diffusion editor a run's objective is able to train."""
 
-    gains: bool  # not per-step PPO's, whose actions come after them
-    from_rewards: bool  # which need the detail gains, being too noisy to teach a UNet sharpness
-    restorer: bool  # one behind a prior needs clean targets
+    gains: bool  # per-step PPO can't: its actions come after the gains are applied
+    restorer: bool  # a restorer behind the prior, which needs clean targets
     tiles: bool  # per-step PPO takes the image whole
+    from_rewards: bool  # rewards are too noisy to teach a UNet sharpness, so detail gains do
+
+    @staticmethod
+    def by(config: SftConfig | RlConfig) -> "Learnable":
+        gains = config.weights.tone
+        if isinstance(config, SftConfig):
+            restorer = config.loss.lens and config.has_clean_loss
+            return Learnable(gains=gains, restorer=restorer, tiles=True, from_rewards=False)
+        groups = config.rl.group > 1
+        return Learnable(gains=gains and groups, restorer=False, tiles=groups, from_rewards=True)
+
+
+def with_default_editor(config: T, side: int, device: torch.device) -> T:
+    """Without CUDA, photos get the restorer, unless a flag asks for a prior."""
+    given, usual = flattened(config), flattened(recipe_defaults(type(config)))
+    is_chosen = given["editor"] or given["prior"] or given["method"] != usual["method"]
+    has_start = config.weights.init not in (None, "none")
+    if is_chosen or has_start or side <= SMALL_IMAGE or device.type == "cuda":
+        return config
+    reasons = [flag(name) for name in _PRIOR_FLAGS if given.get(name) != usual.get(name)]
+    reasons += ["--group 1"] * (given.get("group") == 1)
+    if reasons:
+        say(f"{reasons[0]} is for a prior, so photos get Stable Diffusion: slow without CUDA.")
+        return config
+    say(
+        "Without CUDA, Stable Diffusion is too slow to train, so photos get the restorer; "
+        "--editor diffusion chooses its LoRA."
+    )
+    return updated(config, {"editor": "restorer"})
 
 
 def _restorer_alone(glasses: GlassesFile, name: str) -> GlassesFile:
@@ -69,14 +115,14 @@ def read_init(name: str | None, options: EditorOptions, folder: Path) -> Glasses
 
 
 def choose_config(
-    options: EditorOptions, init: GlassesFile | None, side: int, signal: Signal
+    options: EditorOptions, init: GlassesFile | None, side: int, learnable: Learnable
 ) -> EditorConfig:
-    """The editor of `init`, or the usual one for this side, with the parts that `signal` adds."""
+    """The editor of `init`, or the usual one for this side, with the parts that can learn."""
     config: EditorConfig
     if init is None and options.editor == "restorer":
         config = RestorerConfig()
     elif init is None:
-        config = usual_config(options, side, signal.tiles, signal.restorer)
+        config = usual_config(options, side, learnable.tiles, learnable.restorer)
     elif isinstance(init.config, SDEditConfig):  # each of the paper's trainers has its own sampler
         usual = usual_config(replace(options, prior=options.prior or init.config.prior), side)
         config = replace(usual, exposure_gains=init.config.exposure_gains)
@@ -88,19 +134,19 @@ def choose_config(
         return config
     if isinstance(config, DenoiseConfig):
         is_cascade = isinstance(config, CascadeConfig)
-        if signal.restorer and config.tile and (is_cascade or not config.exposure_gains):
+        if learnable.restorer and config.tile and (is_cascade or not config.exposure_gains):
             return CascadeConfig(**vars(config))  # its restorer does the gains' work, and better
-        if signal.gains:
+        if learnable.gains:
             config = replace(
                 config,
-                detail_gains=config.detail_gains or signal.from_rewards,
+                detail_gains=config.detail_gains or learnable.from_rewards,
                 fine_detail=config.fine_detail or (config.tile > config.size and not is_cascade),
             )
-    return replace(config, exposure_gains=config.exposure_gains or signal.gains)
+    return replace(config, exposure_gains=config.exposure_gains or learnable.gains)
 
 
-def trains_restorer(config: EditorConfig, signal: Signal) -> bool:
-    behind_a_prior = isinstance(config, CascadeConfig) and signal.restorer and config.tile > 0
+def trains_restorer(config: EditorConfig, learnable: Learnable) -> bool:
+    behind_a_prior = isinstance(config, CascadeConfig) and learnable.restorer and config.tile > 0
     return behind_a_prior or isinstance(config, RestorerConfig)
 
 
@@ -108,7 +154,7 @@ def trainable_editor(
     config: EditorConfig,
     init: GlassesFile | None,
     options: WeightOptions,
-    signal: Signal,
+    learnable: Learnable,
     seed: int,
     device: torch.device,
     dtype: torch.dtype,
@@ -123,15 +169,15 @@ def trainable_editor(
         if init:
             lora.load(prior.unet, init.lora)
         else:  # the paper's RL starts its LoRA from a Gaussian, and its SFT from a uniform draw
-            is_gaussian = isinstance(config, SDEditConfig) and signal.from_rewards
+            is_gaussian = isinstance(config, SDEditConfig) and learnable.from_rewards
             lora.attach(prior.unet, options.targets, options.rank, source, is_gaussian)
         editor = diffusion_editor(config, prior, source, seed)
-        learns_restorer = trains_restorer(config, signal)
+        learns_restorer = trains_restorer(config, learnable)
         for name, network in editor.named_children():
             if name == "restorer":
                 network.requires_grad_(learns_restorer)
             elif name != "unet":
-                network.requires_grad_(signal.gains and not learns_restorer)
+                network.requires_grad_(learnable.gains and not learns_restorer)
     if init:
         editor.load_weights(init.weights, partly=True)
     return tiled(editor.to(device))

@@ -14,8 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ggl.config import RlOptions
+from ggl.config import LARGEST_FOR_OWN_CODE, RlOptions
 from ggl.data.dataset import Batch
+from ggl.data.filters import resized
 from ggl.diffusion.noise import Noise
 from ggl.diffusion.schedule import Gaussian
 from ggl.editors.editor import Context, Editor, finite_image
@@ -23,7 +24,7 @@ from ggl.editors.gains import details
 from ggl.runtime.console import tracked
 from ggl.training.contexts import Contexts
 from ggl.training.losses import pixel_error
-from ggl.training.objective import Metrics, Progress, Update
+from ggl.training.objective import Metrics, Progress, UpdateBatch
 from ggl.training.ppo import advantages_of, clipped_loss
 from ggl.training.ratios import Ratios
 from ggl.training.rewards import Reward, all_rewards, reward_metrics
@@ -100,10 +101,10 @@ class Reinforce:
     trajectories: Trajectories
     untuned: Callable[[Tensor, Context], Tensor]  # the editor before any training
 
-    def update(self, batch: Update, progress: Progress, step: Callable[[], None]) -> Metrics:
+    def update(self, batch: UpdateBatch, progress: Progress, step: Callable[[], None]) -> Metrics:
         rewards = []
         for part in tracked("rollouts", batch.own_parts(self.micro_batch)):
-            output = self.editor(part.images, self.contexts(part, progress.share))
+            output = self.edit(part, progress)
             group = self.roll_out(part, output.detach(), progress)
             log_probs = group.space.log_prob(output, group.actions)
             loss = -(group.advantages * log_probs).mean() + self.penalties(group, output, progress)
@@ -112,25 +113,37 @@ class Reinforce:
         step()
         return reward_metrics(all_rewards(rewards))
 
+    def edit(self, part: Batch, progress: Progress) -> Tensor:
+        return self.shrunk(self.editor(part.images, self.contexts(part, progress.share)))
+
+    def shrunk(self, images: Tensor) -> Tensor:
+        """A large photo is edited at its own size, but explored at a smaller one."""
+        scale = max(LARGEST_FOR_OWN_CODE, self.editor.config.size) / max(images.shape[2:])
+        shape = [math.ceil(side * scale) for side in images.shape[2:]]
+        return resized(images, shape) if scale < 1 else images
+
     @torch.no_grad()
     def roll_out(self, part: Batch, output: Tensor, progress: Progress) -> Group:
         """Draw a group around the editor's `output` for each image, and score it."""
-        options, edited = self.options, finite_image(output)
-        space = Subspace.around(output, part.images, options.exploration)
+        options, originals = self.options, self.shrunk(part.images)
+        edited = finite_image(output)
+        space = Subspace.around(output, originals, options.exploration)
         tried = space.draw(output, options.group, Noise(self.contexts.seed + 1, part.ids))
-        self.trajectories.draw(progress.update, part.images, list(tried), edited)
-        rewards = self.reward(tried.flatten(0, 1).clamp(0, 1), part.images, part.labels)
+        self.trajectories.draw(progress.update, originals, list(tried), edited)
+        rewards = self.reward(tried.flatten(0, 1).clamp(0, 1), originals, part.labels)
         by_image, actions = rewards.view(options.group, -1), space.coordinates(tried)
         advantages, untuned = advantages_of(by_image, by_image).flatten(), None
         if options.kl_weight:
-            untuned = self.untuned(part.images, self.contexts(part, progress.share))
+            untuned = self.shrunk(self.untuned(part.images, self.contexts(part, progress.share)))
         log_probs = space.log_prob(output, actions)
         return Group(part, space, actions, log_probs, rewards, advantages, untuned)
 
     def penalties(self, group: Group, output: Tensor, progress: Progress) -> Tensor:
         """The losses that need no query."""
         part, options = group.part, self.options
-        loss = options.pixel_weight * pixel_error(output.clamp(0, 1), part)
+        targets, known = (x if x is None else self.shrunk(x) for x in (part.targets, part.known))
+        error = pixel_error(output.clamp(0, 1), part._replace(targets=targets, known=known))
+        loss = options.pixel_weight * error
         # No rollout can bring back what was clipped, so rewards alone would overshoot.
         for x in (self.editor.expose(part.images, self.contexts(part, progress.share)), output):
             loss = loss + OVERFLOW_WEIGHT * F.l1_loss(x, x.detach().clamp(0, 1))
@@ -142,17 +155,14 @@ class Reinforce:
 class ReplayedReinforce(Reinforce):
     """For --ppo-epochs above 1: several updates from the same groups, under PPO's clip."""
 
-    def update(self, batch: Update, progress: Progress, step: Callable[[], None]) -> Metrics:
-        def edit(part: Batch) -> Tensor:
-            return self.editor(part.images, self.contexts(part, progress.share))
-
+    def update(self, batch: UpdateBatch, progress: Progress, step: Callable[[], None]) -> Metrics:
         with torch.no_grad():
             parts = tracked("rollouts", batch.own_parts(self.micro_batch))
-            groups = [self.roll_out(part, edit(part), progress) for part in parts]
+            groups = [self.roll_out(part, self.edit(part, progress), progress) for part in parts]
         ratios = Ratios(self.options.clip)
         for epoch in range(self.options.ppo_epochs):
             for group in tracked("replays", groups):
-                output = edit(group.part)
+                output = self.edit(group.part, progress)
                 log_probs = group.space.log_prob(output, group.actions)
                 ratio = ratios.measure(log_probs, group.log_probs, epoch)
                 loss = clipped_loss(ratio, group.advantages, self.options.clip).mean()

@@ -6,21 +6,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ggl.classifiers.answers import AGREEMENT, with_answers
 from ggl.classifiers.classifier import load_classifier
 from ggl.classifiers.functions import check_gradient
 from ggl.classifiers.probe import fit_probe
+from ggl.classifiers.pseudo_labels import AGREEMENT, with_pseudo_labels
 from ggl.classifiers.spec import ClassifierSpec, own_name
 from ggl.config import CLIP, ORACLE_TEMPLATE, SAMPLE_CLASSIFIER, RlConfig, SftConfig
 from ggl.data.dataset import check_masks, typical_side
 from ggl.data.listing import Listing
-from ggl.data.loader import Loader, OwnSizeLoader
+from ggl.data.loader import make_loader
 from ggl.data.names import prompts_for
 from ggl.data.readers.discover import read_data
 from ggl.data.splits import check_trainable, for_training, has_validation
 from ggl.editors.building import checked_prior
-from ggl.editors.choice import load_size
-from ggl.editors.configs import DiffusionConfig, EditorConfig
+from ggl.editors.choice import keeps_own_size, load_size
+from ggl.editors.configs import DiffusionConfig, EditorConfig, RestorerConfig
 from ggl.editors.diffusion import sampler_times
 from ggl.glasses.classifier_choice import choose_classifier, lender
 from ggl.glasses.file import GlassesFile
@@ -32,10 +32,9 @@ from ggl.runtime.seeds import digest
 from ggl.training.batches import Batches, checked_sets
 from ggl.training.checkpoint import read_checkpoint
 from ggl.training.contexts import Contexts, Oracle
-from ggl.training.default_editor import with_default_editor
 from ggl.training.loop import Loop
 from ggl.training.objective import Objective
-from ggl.training.objectives import (
+from ggl.training.objective_setup import (
     make_backprop,
     make_crops,
     make_policy_gradient,
@@ -47,7 +46,14 @@ from ggl.training.queries import Queries
 from ggl.training.rewards import Reward
 from ggl.training.saving import provenance, seen_images, validated_glasses
 from ggl.training.settings import claimed, write_config
-from ggl.training.start import Signal, choose_config, read_init, trainable_editor, trains_restorer
+from ggl.training.start import (
+    Learnable,
+    choose_config,
+    read_init,
+    trainable_editor,
+    trains_restorer,
+    with_default_editor,
+)
 from ggl.training.unused import check_flags_take_effect
 from ggl.training.validation import Validator
 
@@ -79,11 +85,11 @@ def assemble(
     listing = read_data(dataset, listing, config.damage)
     side = typical_side(for_training(listing, run.validation_size).train)
     config = with_default_editor(config, side, device)
-    init, signal = read_init(config.weights.init, config.edit, folder), _signal(config)
+    init, learnable = read_init(config.weights.init, config.edit, folder), Learnable.by(config)
     spec, positions = _classifier_spec(config, listing, init, network, on_sample)
-    edit = choose_config(config.edit, init, side, signal)
+    edit = choose_config(config.edit, init, side, learnable)
     oracle = _oracle(config, edit, spec)
-    on_crops = isinstance(config, SftConfig) and _has_clean_loss(config) and edit.tile > 0
+    on_crops = isinstance(config, SftConfig) and config.has_clean_loss and edit.tile > 0
     _check_editor(config, edit, init)
     if not (folder / runs.CONFIG).exists():
         check_flags_take_effect(config, edit, spec, init is not None, on_crops)
@@ -92,28 +98,24 @@ def assemble(
     sets = checked_sets(listing, run.validation_size, dataset)
     if config.masks and "camouflage" not in config.damage.degrade:
         check_masks(sets.train.items)
-    stated = digest(str(spec.outputs)) if config.model.class_outputs else 0  # labels too, in effect
-    checkpoint = read_checkpoint(folder, sets.fingerprint ^ stated)
+    # --class-outputs decides what each label means, so it may not change on resuming either.
+    outputs = digest(str(spec.outputs)) if config.model.class_outputs else 0
+    checkpoint = read_checkpoint(folder, sets.fingerprint ^ outputs)
     if run.resume and not checkpoint.weights and not run.dry_run:
         say(f"{folder} has no checkpoint yet, so the run starts from the beginning")
 
     # 2. Load the models, and the images at the size that they need.
     spec = replace(spec, probe=checkpoint.probe or spec.probe)
-    classifier = load_classifier(spec, device, dtype, network)
-    editor = trainable_editor(edit, init, config.weights, signal, run.seed, device, dtype)
+    classifier = load_classifier(spec, device, dtype, network, not edit.squashes, sets.train.side)
+    editor = trainable_editor(edit, init, config.weights, learnable, run.seed, device, dtype)
     say(f"editor: {edit}; classifier: {spec.name}; {device}, {dtype}")
     say(f"scoring: {classifier.outputs}")
-    classifier.shrinks = not edit.squashes
     size = load_size(edit, sets.train.side, classifier.size)
-    # Only tiles show an editor a photo's own scale, and masks are read as squares.
-    is_own_size = not (edit.squashes or config.damage.degrade)
-    wanted = is_own_size and edit.tile > 0 and not config.masks, is_own_size
-    loader, held_out = (
-        OwnSizeLoader(data, data.side, positions, device)
-        if own
-        else Loader(data, size, positions, device)
-        for data, own in zip(sets[:2], wanted, strict=True)
-    )
+    validation_side = None if keeps_own_size([edit], config.damage) else size
+    # An editor without tiles resizes the image anyway, and masks are read as squares.
+    training_side = validation_side if edit.tile and not config.masks else size
+    loader = make_loader(sets.train, training_side, positions, device)
+    held_out = make_loader(sets.validation, validation_side, positions, device)
     if spec.needs_fitting:
         spec = fit_probe(classifier, spec, loader)
     if spec.is_users_code and isinstance(config, SftConfig):
@@ -124,22 +126,39 @@ def assemble(
     micro_batch = hardware.micro_batch or devices.micro_batch_for(device, heaviest, training=True)
     micro_batch = min(micro_batch, -(-config.optimiser.batch // distributed.world_size()))
 
-    # 3. Choose the objective, the validation and the optimiser.
-    contexts, queries = Contexts(run.seed, oracle), Queries()
-    has_restorer = trains_restorer(edit, signal)
-    if has_restorer and not on_crops and isinstance(config, SftConfig):
+    # 3. Set up validation and, for a black box, the budget of queries.
+    is_sft, has_restorer = isinstance(config, SftConfig), trains_restorer(edit, learnable)
+    if has_restorer and is_sft and not on_crops:
         soften_gradients(classifier, loader)
+    queries, reward, draws = Queries(), None, 1
+    if isinstance(config, RlConfig):
+        reward = Reward(config.rl.reward, classifier, config.rl.lpips_weight, device, queries)
+    if has_restorer and on_crops and config.damage.degrade:  # a tenth of its photos may be too few
+        draws = min(_MOST_VALIDATION_DRAWS, run.validation_size // len(sets.validation))
+    validator = Validator(
+        editor=editor,
+        classifier=reward.classifier if reward else classifier,
+        reward=reward.function if reward else None,
+        loader=held_out,
+        damage=config.damage,
+        policy=config.policy,
+        micro_batch=micro_batch,
+        folder=folder,
+        measure="top-1" if listing.names else "agreement",
+        draws=draws,
+    )
+    if isinstance(config, RlConfig) and reward:
+        queries.limit, queries.per_validation = config.rl.queries, validator.queries_needed
+        queries.per_round = reward.queries_needed(config.optimiser.batch, config.rl.group)
+        checkpoint.state.queries += 0 if listing.names else len(sets.train) + len(sets.validation)
+        _check_budget(queries, checkpoint.state.queries, not checkpoint.weights)
     if not listing.names:
         say(f"no labels, so validation scores {AGREEMENT}")
-        classify = queries.counted(classifier) if isinstance(config, RlConfig) else classifier
-        held_out = with_answers(held_out, classify, classifier.outputs)
-        loader = loader if on_crops else with_answers(loader, classify, classifier.outputs)
-    validator = Validator(
-        editor, classifier, None, held_out, config.damage, config.policy, micro_batch, folder
-    )
-    validator.measure = "top-1" if listing.names else "agreement"
-    if has_restorer and on_crops and config.damage.degrade:  # a tenth of its photos may be too few
-        validator.draws = min(_MOST_VALIDATION_DRAWS, run.validation_size // len(sets.validation))
+        validator.loader = with_pseudo_labels(held_out, classifier)
+        loader = loader if on_crops else with_pseudo_labels(loader, classifier)
+
+    # 4. Choose the objective and the learning rates.
+    contexts = Contexts(run.seed, oracle)
     rates = {"restorer": _RESTORER_RATE if on_crops else _RESTORER_RATE / 2}
     objective: Objective
     if isinstance(config, SftConfig):
@@ -147,21 +166,12 @@ def assemble(
         crops = make_crops(editor, compared, loader, has_restorer) if on_crops else None
         objective = make_backprop(config, editor, classifier, contexts, micro_batch, crops)
     else:
-        rl = config.rl
-        reward = Reward(rl.reward, classifier, rl.lpips_weight, device, queries)
+        assert reward
         objective = make_policy_gradient(config, editor, reward, contexts, micro_batch, folder)
-        rates |= {"gains": rl.tone_rate, "fine_detail": rl.tone_rate}
-        validator.classifier, validator.reward = reward.classifier, reward.function
-        queries.limit, queries.per_validation = rl.queries, validator.queries_needed
-        queries.per_round = reward.queries_needed(config.optimiser.batch, rl.group)
-        if not checkpoint.weights and queries.share_used(0) == 1:
-            raise UserError(
-                f"--queries won't cover a round and a validation of {queries.per_validation:,}; "
-                "raise it, or lower --validation-size"
-            )
+        rates |= dict.fromkeys(("gains", "fine_detail"), config.rl.tone_rate)
     weights = {name: p for name, p in editor.unwrapped.named_parameters() if p.requires_grad}
 
-    # 4. Say what gets saved.
+    # 5. Say what gets saved.
     glasses = GlassesFile(
         edit,
         classifier=spec,
@@ -195,21 +205,17 @@ def assemble(
         compile=compile_models,
         write_settings=write_settings,
         queries=queries,
+        faster_choice="" if isinstance(edit, RestorerConfig) else "--editor restorer",
     )
 
 
-def _has_clean_loss(config: SftConfig) -> bool:
-    is_weighed = config.loss.pixel_weight + config.loss.feature_weight > 0
-    return is_weighed and config.damage.leaves_clean_targets
-
-
-def _signal(config: Config) -> Signal:
-    if isinstance(config, SftConfig):
-        restorer = config.loss.lens and _has_clean_loss(config)
-        return Signal(gains=config.weights.tone, from_rewards=False, restorer=restorer, tiles=True)
-    in_groups = config.rl.group > 1
-    gains = config.weights.tone and in_groups
-    return Signal(gains=gains, from_rewards=True, restorer=False, tiles=in_groups)
+def _check_budget(queries: Queries, used: int, is_new: bool) -> None:
+    """`used` includes what classifying unlabelled images is about to cost."""
+    if queries.limit and (queries.share_used(used) == 1 if is_new else used > queries.limit):
+        raise UserError(
+            f"--queries won't cover a round and a validation of {queries.per_validation:,}, "
+            f"after {used:,} spent; raise it, or lower --validation-size"
+        )
 
 
 def _classifier_spec(

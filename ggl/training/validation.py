@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ggl.config import DamageOptions
-from ggl.data.degrade import degrade_each
+from ggl.data.degrade import damaged, undamaged
 from ggl.data.filters import resized
 from ggl.data.loader import Loader
 from ggl.data.pictures import save_sheet
@@ -87,15 +87,13 @@ class Validator:
     @torch.no_grad()
     def _scores(self, count: int, draw: int | None) -> Scores:
         """For `count` images spread over the set: a draw of their damage, or else clean."""
-        total, size, damage = len(self.loader.data), self.micro_batch, self.damage
+        total, size = len(self.loader.data), self.micro_batch
         indices = distributed.share([i * total // count for i in range(count)])
         groups = [indices[start : start + size] for start in range(0, len(indices), size)]
         rows, pairs = [], list[Tensor]()
-        for images, labels, ids, clean, *_ in tracked("validating", self.loader.batches(groups)):
-            if draw is None and clean is not None:
-                images = clean
-            elif draw is not None and damage.degrade:
-                images = degrade_each(images, damage.degrade, draw, ids, damage.task_difficulty)
+        for batch in tracked("validating", self.loader.batches(groups)):
+            batch = undamaged(batch) if draw is None else damaged(batch, self.damage, draw)
+            images, labels, ids = batch.images, batch.labels, batch.ids
             edited = self.editor.edit(images, Context(Noise(0, ids)))
             drift = (edited - images).abs().mean((1, 2, 3))
             reward = self.reward(edited, images, labels) if self.reward else torch.zeros(len(ids))
