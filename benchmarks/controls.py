@@ -1,8 +1,9 @@
-"""What else would have helped? Glasses beside simpler remedies, on the same images.
+"""Glasses beside two rival editors, a small CNN and DDA, on the same images.
 
-    python benchmarks/controls.py --train TRAIN --test TEST [--controls filter head]
+    python benchmarks/controls.py --train TRAIN --test TEST [--controls cnn dda]
 
-Every control's settings are chosen on validation images, taken from TRAIN.
+Every control's settings are chosen on validation images, taken from TRAIN. For filters and
+fine-tuning, use ggl evaluate --baselines.
 """
 
 import argparse
@@ -50,11 +51,6 @@ class Job(NamedTuple):
     validation: Loader
 
 
-def median(batch):
-    windows = F.pad(batch.images, [1] * 4, mode="reflect").unfold(2, 3, 1).unfold(3, 3, 1)
-    return windows.flatten(4).median(4).values
-
-
 @torch.no_grad()
 def best_on_validation(job, candidates, count, policy=None):
     """The name of the most accurate of `candidates`, which are edits by name."""
@@ -74,14 +70,6 @@ def best_on_validation(job, candidates, count, policy=None):
     return max(scores, key=scores.get)
 
 
-def tuned_filter(job):
-    filters = {"median 3x3": median}
-    for sigma in (0.5, 0.8):
-        filters[f"Gaussian {sigma}"] = lambda b, sigma=sigma: gaussian_blur(b.images, 5, sigma)
-    name = best_on_validation(job, filters, 500)
-    return name, filters[name]
-
-
 def tuned_cnn(job, minutes, pilot_minutes):
     def trained(minutes, settings):
         cnn = train_cnn(job, minutes, *settings)
@@ -99,13 +87,6 @@ def tuned_dda(job, prior):
     pilots = {each: lambda batch, each=each: run(batch, *each, steps=8) for each in grid}
     settings = best_on_validation(job, pilots, 90, SELF_ENSEMBLE)
     return "DDA", lambda batch: run(batch, *settings)
-
-
-@torch.no_grad()
-def head_for_degraded_images(job, classes):
-    batches = map(job.batch, range(len(job.batch.loader.data) // job.batch.size))
-    pairs = [(job.classifier.features(b.images).cpu(), b.labels.cpu()) for b in batches]
-    return fit_head(*map(torch.cat, zip(*pairs, strict=True)), classes)
 
 
 def compare(arguments, scratch):
@@ -140,15 +121,10 @@ def compare(arguments, scratch):
         add(Path(run).name, edit_by(file.editor(device, classifier.dtype)), file.gate)
     if "base" in arguments.controls:
         add("untuned prior", edit_by(untrained.objective.editor))
-    if "filter" in arguments.controls:
-        add(*tuned_filter(job))
     if "cnn" in arguments.controls:
         add(*tuned_cnn(job, arguments.cnn_minutes, arguments.pilot_minutes))
     if "dda" in arguments.controls:
         add(*tuned_dda(job, glasses.config.prior), SELF_ENSEMBLE)
-    if "head" in arguments.controls:
-        classifier.set_head(**head_for_degraded_images(job, len(plan.spec.classes)))
-        add("refitted head", lambda batch: batch.images)
     context = {"data": str(arguments.test), "classifier": plan.spec.name, "degrade": ()}
     context |= {"size": loader.size, "device": device, "dtype": classifier.dtype}
     arguments.out.mkdir(parents=True, exist_ok=True)
@@ -161,7 +137,7 @@ if __name__ == "__main__":
     parser.add_argument("--test", type=Path, required=True)
     parser.add_argument("--glasses", default="cifar10-c", help="their classifier is the judge")
     parser.add_argument("--runs", nargs="*", default=[], help="other runs, such as the paper's")
-    kinds = ["base", "filter", "cnn", "head", "dda"]
+    kinds = ["base", "cnn", "dda"]
     parser.add_argument("--controls", nargs="*", choices=kinds, default=kinds)
     parser.add_argument("--limit", type=int)
     parser.add_argument("--cnn-minutes", type=float, default=20)

@@ -2,7 +2,7 @@
 
 python benchmarks/spoil.py DAMAGE CLEAN OUT [--limit N]
 
-`none` only resizes, for the good pictures. No damage here is drawn from ggl's own families.
+`none` only resizes, for the good pictures.
 """
 
 import argparse

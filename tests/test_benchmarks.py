@@ -64,7 +64,7 @@ def test_controls(script, ggl, small, colours, rows):
     ggl("train-sft", small, "--updates 1 --out run")
     flags = "--glasses run --cnn-minutes 0.002 --pilot-minutes 0.001 --limit 6 --out table"
     script("controls.py", f"--train {colours} --test {colours}", flags)
-    assert len(rows("table")) == 7 and rows("table")["DDA"]["n"] == 6
+    assert len(rows("table")) == 5 and rows("table")["DDA"]["n"] == 6
 
 
 def test_full_size(formats, cod10k):
@@ -102,3 +102,12 @@ def test_speed(script, formats):
     script("speed.py", flags, "--formats", formats.resolve(), "--only SFT empty")
     rows = json.loads(Path("speed.json").read_text())
     assert len(rows) == 2 and all(row["ratio"] > 0 and row["disagreement"] < 1e-3 for row in rows)
+
+
+def test_spoil(script, colours):
+    for damage in ("none", "warp", "streak", "dim", "interference"):
+        script("spoil.py", damage, colours, damage, "--limit 2")
+        spoiled = sorted(Path(damage).glob("*/*.png"))
+        clean = Image.open(Path("none", *spoiled[0].parts[1:]))
+        assert len(spoiled) == 2
+        assert np.array_equal(Image.open(spoiled[0]), clean) == (damage == "none")
