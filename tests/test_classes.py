@@ -113,7 +113,7 @@ def test_a_set_that_lacks_a_class_is_matched_by_the_runs_names(metrics):
     assert top1(run, fewer, lambda images: perfect(images).argmax(1)) == 100
     assert top1((), ImageFolder(fewer), perfect, classes=train.classes) == 100
     other = folders("ccc", {"bee": 1, "cow": 2, "doe": 0})
-    with pytest.raises(UserError, match="3 scores for 4 classes"):
+    with pytest.raises(UserError, match="as many classes, but in other places"):
         top1(run, other, perfect)
     with pytest.raises(UserError, match="'doe'"):
         library.train_rl(train, perfect, validation=ImageFolder(other), **QUICK)

@@ -125,6 +125,24 @@ def test_evaluate_replaces_the_results_of_a_release_without_a_ledger(ggl, rows, 
     assert rows("out")["run"]["n"] == 6
 
 
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("results.json", b"", None),
+        ("results.json", b'"format": 3', b'"format": 4'),
+        ("predictions.csv", b"rank", b"rank,notes"),
+        ("predictions.csv", b",0,1,3", b",0,1,3,look again"),
+        ("predictions.csv", b"original,data/1/0.png,,,1,0,2\r\n", b""),
+    ],
+)
+def test_a_users_copy_of_predictions_is_no_earlier_result(refused, run, name, old, new):
+    path = shutil.copytree(Path(__file__).parent / "fixtures/format-3/results", Path("out")) / name
+    path.unlink() if new is None else path.write_bytes(path.read_bytes().replace(old, new))
+    before = contents()
+    assert "predictions.csv would be replaced" in refused("evaluate", run, "--no-base --out out")
+    assert contents() == before
+
+
 @pytest.mark.parametrize("flags", ["", "--keep-tree"])
 def test_edit_replaces_no_input_that_lies_in_its_output(run, flags):
     for seed, name in enumerate(["cats/1.png", "dogs/1.png", "cats/dogs/1.png", "1.png"]):

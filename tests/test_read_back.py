@@ -10,7 +10,10 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import ggl as library
+from ggl.config import OptimiserOptions
 from ggl.runtime.hub import ASSETS
+from ggl.runtime.runs import read_metrics
+from ggl.training.optimiser import Optimiser
 
 
 @pytest.fixture(scope="module")
@@ -126,3 +129,52 @@ def test_results_hold_what_is_needed_to_repeat_a_row(ggl, latent):
     assert results["prompts"] == ["aBatFish", "aCrab", "aOwl"]
     assert results["oracle_prompts"][0] == "A clear photo of BatFish"
     assert "16 px" in results["resize"] and "bicubic" in results["resize"]
+
+
+@pytest.mark.parametrize("key", ["update", "seconds", "loss", "validation_loss"])
+def test_a_mistyped_value_in_the_log_costs_only_its_line(ggl, run, key):
+    log = run / "metrics.jsonl"
+    entries = [json.loads(line) for line in log.read_text().splitlines()]
+    next(entry for entry in entries if key in entry)[key] = "x"
+    log.write_text("".join(json.dumps(entry) + "\n" for entry in entries))
+    assert len(read_metrics(run)) == len(entries) - 1
+    ggl("train-sft --out run --resume --updates 3")
+
+
+@pytest.mark.parametrize("kept", [0, 1, -1])
+def test_a_sweep_never_scores_a_run_by_a_cut_log(ggl, refused, small, kept):
+    command = f"sweep --lrs 0.01 {small} --updates 2 --validations 2 --out sweep"
+    ggl(command)
+    log = Path("sweep/lr-0.01/metrics.jsonl")
+    log.write_text("".join(log.read_text().splitlines(keepends=True)[:kept]))
+    assert "metrics.jsonl lacks the last validation" in refused(command)
+
+
+@pytest.mark.parametrize("soap", [False, True])
+def test_every_tensor_of_an_optimiser(soap):
+    weights = {"w": torch.rand(4, 3, 3, 3).requires_grad_(), "b": torch.rand(4).requires_grad_()}
+    optimiser = Optimiser(weights, OptimiserOptions(), soap=soap)
+    sum(weight.square().sum() for weight in weights.values()).backward()
+    optimiser.step(0, 0)
+    state = optimiser.state()
+    optimiser.load_state(state)
+    for kind, tensors in state.items():
+        for name in tensors:
+            others = {key: x for key, x in tensors.items() if key != name}
+            for damaged in (others, others | {name: torch.ones(7)}):
+                with pytest.raises(library.UserError, match=f"checkpoint.* {kind}/{name}"):
+                    optimiser.load_state(state | {kind: damaged})
+
+
+def test_resuming_a_finished_run_writes_its_lost_adapter_again(ggl, run, capsys):
+    (run / "adapter.safetensors").unlink()
+    last = {name: x.clone() for name, x in load_file(run / "last.safetensors").items()}
+    ggl("train-sft --out run --resume")
+    assert "latest weights" in capsys.readouterr().out
+    torch.testing.assert_close(load_file(run / "adapter.safetensors"), last)
+
+
+def test_a_lost_adapter_costs_no_queries(ggl, refused, small):
+    ggl("train-rl", small, "--queries 200 --out run")
+    Path("run/adapter.safetensors").unlink()
+    assert "copy last.safetensors" in refused("train-rl --out run --resume")

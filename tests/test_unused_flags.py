@@ -69,3 +69,24 @@ def test_a_lora_with_no_layer_to_adapt_is_refused(refused, ggl, colours, vit):
     flags = f"--data {colours} --classifier probe:{vit} --recipe paper --prior mnist --updates 1"
     assert "--targets wide" in refused("train-sft", flags)
     ggl("train-sft", flags, "--targets wide --batch 2")
+
+
+@pytest.mark.parametrize(
+    ("command", "unused"),
+    [
+        ("sft --editor restorer --degrade noise", "--no-lens"),
+        ("sft --editor restorer", "--no-tone"),
+        ("rl --editor restorer", "--no-tone"),
+        ("sft --prior {}", "--no-lens"),
+        ("sft --prior {} --degrade noise --tile 16", "--no-tone"),
+        ("rl --prior {} --group 1", "--no-tone"),
+    ],
+)
+def test_a_switch_that_turns_nothing_off(refused, colours, vit, ddpm, command, unused):
+    flags = f"--data {colours} --classifier probe:{vit} --updates 1 --batch 2"
+    line = refused(f"train-{command.format(ddpm)}", flags, unused)
+    assert f"{unused} would have no effect" in line
+
+
+def test_predict_has_nothing_to_overwrite_without_out(refused, colours):
+    assert "--overwrite would have no effect" in refused("predict photos --overwrite", colours)

@@ -1,12 +1,10 @@
 """The user's own code: functions and modules, passed in Python or named as module:function."""
 
 import importlib
-import inspect
 import runpy
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
-from functools import partial
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ggl.classifiers.held import modules_of
 from ggl.classifiers.outputs import Outputs
 from ggl.classifiers.spec import ClassifierSpec
 from ggl.data.listing import Class
@@ -52,17 +51,6 @@ def import_function(name: str) -> Network:
     if isinstance(found, type):
         raise UserError(f"{name} is a class; name an instance of it that has its weights")
     return found
-
-
-def modules_of(network: object) -> list[nn.Module]:
-    """A module's layers, or those of the modules that a function names or is bound to."""
-    held = [network, getattr(network, "__self__", None)]
-    if isinstance(network, partial):
-        held += [*modules_of(network.func), *network.args, *network.keywords.values()]
-    with suppress(TypeError, ValueError):  # it is no Python function
-        names = inspect.getclosurevars(network)  # type: ignore[arg-type]
-        held += [*names.nonlocals.values(), *names.globals.values()]
-    return list(nn.ModuleList(each for each in held if isinstance(each, nn.Module)).modules())[1:]
 
 
 @contextmanager
@@ -120,6 +108,8 @@ def _label_logits(spec: ClassifierSpec, labels: list[Any]) -> Tensor:
     if spec.is_numbered or not spec.outputs:
         numbered = all(label.id.isdecimal() for label in classes)
         places |= {int(label.id) if numbered else i: i for i, label in enumerate(classes)}
+        if not (numbered or all(isinstance(label, str) for label in labels)):
+            spec.check_order(len(classes))
     if unknown := [label for label in labels if label not in places]:
         raise UserError(
             f"{spec.name} returned the label {unknown[0]!r}, which is no class of the data; "

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ggl.classifiers.labels import BACKGROUND, head_labels
+from ggl.classifiers.order import number_doubt
 from ggl.classifiers.spec import ClassifierSpec
 from ggl.data.listing import Class
 from ggl.data.names import WORDNET_ID, match_classes
@@ -86,7 +87,7 @@ class Outputs:
     """From a classifier's outputs to logits, whose first are those of `spec.classes`.
 
     `head` is what a pretrained head's outputs stand for. Of the user's own code we know only how
-    many there are, once it has answered: one a class are in the classes' order.
+    many there are, once it has answered. As many as the data's classes, or the run's, are theirs.
     """
 
     def __init__(self, spec: ClassifierSpec, head: Sequence[Class] = ()) -> None:
@@ -103,9 +104,21 @@ class Outputs:
 
     def _learn(self, width: int) -> None:
         spec = self.spec
-        if width != len(spec.classes) or spec.outputs:
+        if width == len(spec.data_places):  # a class that only the run had gets no output
+            spec.check_order(width)
+            outputs = {place: [output] for output, place in enumerate(spec.data_places)}
+            self._columns = [outputs.get(place, []) for place in range(len(spec.classes))]
+        elif width != len(spec.classes) or spec.outputs:
             is_runs = width == len(spec.run_classes) and not spec.outputs
-            self._set(_tie(spec, spec.run_classes if is_runs else head_labels([None] * width)))
+            if is_runs and spec.classes and (doubt := number_doubt(spec.run_classes)):
+                raise spec.two_orders(doubt)
+            head = spec.run_classes if is_runs else head_labels([None] * width)
+            try:
+                self._set(_tie(spec, head))
+            except UserError:
+                if spec.has_data or spec.among:
+                    raise
+                self._set([(_short(label), [output]) for output, label in enumerate(head)])
         self.width = width
 
     def __call__(self, scores: Tensor) -> Tensor:
@@ -117,10 +130,10 @@ class Outputs:
                 f"{self.spec.name} returned {scores.shape[1]:,} scores an image, where "
                 f"{self.width:,} were expected; have it return one for each of its outputs"
             )
-        logits = scores[:, [outputs[0] for outputs in self._columns]]
+        logits = scores[:, [outputs[0] if outputs else 0 for outputs in self._columns]]
         for place, outputs in enumerate(self._columns):
-            if len(outputs) > 1:
-                logits[:, place] = scores[:, outputs].logsumexp(1)
+            if len(outputs) != 1:
+                logits[:, place] = scores[:, outputs].logsumexp(1) if outputs else _RULED_OUT
         return logits
 
     def among(self, logits: Tensor) -> Tensor:

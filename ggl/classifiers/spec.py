@@ -7,7 +7,7 @@ from torch import Tensor
 from ggl.config import TEMPLATE
 from ggl.data.listing import Class
 from ggl.data.names import prompts_for
-from ggl.runtime.errors import UserError
+from ggl.runtime.errors import ClassError, UserError
 from ggl.runtime.hub import CLASSIFIER_NAME, check_model_name
 
 
@@ -22,6 +22,10 @@ class ClassifierSpec:
     among: tuple[int, ...] = ()  # the places of the only classes that compete; or all answers do
     # Of a run with another classifier. They name the outputs of the user's code if as many.
     run_classes: tuple[Class, ...] = ()
+    # The data's classes, in their own order. They are the outputs of the user's code if as many.
+    data_places: tuple[int, ...] = ()
+    doubt: str = ""  # why that order can't be trusted
+    has_data: bool = True  # without any, outputs that fit no class need only go unnamed
     names: tuple[str, ...] = ()  # of all the logits, once the classifier has shown them
 
     def _part(self, index: int) -> str:
@@ -78,6 +82,17 @@ class ClassifierSpec:
         if not (self.has_own_head or self.is_users_code):
             reasons["class_outputs"] = f"{self.name} makes one output for each class"
         return reasons
+
+    def check_order(self, count: int) -> None:
+        """Before `count` outputs are read in the order of the data's classes."""
+        if self.doubt and count == len(self.data_places):
+            raise self.two_orders(self.doubt)
+
+    def two_orders(self, doubt: str) -> ClassError:
+        return ClassError(
+            f"{doubt}, and the outputs of {self.name} might follow either; "
+            "say which each class has with --class-outputs FILE"
+        )
 
     def check(self) -> None:
         """Find what mistakes can be found before any weights load."""

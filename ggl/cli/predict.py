@@ -25,6 +25,8 @@ class Flags(UnlabelledOptions):
 
 def main(arguments: list[str]) -> None:
     flags = parse(Flags, arguments, "ggl predict")
+    if flags.overwrite and not flags.out:
+        raise UserError("--overwrite would have no effect: there is no --out; drop it")
     files = flags.files()
     if flags.out:
         if flags.out.suffix.lower() != ".csv":

@@ -64,13 +64,15 @@ class Listing:
     splits: dict[str, list[Item]]  # under train, val and test; under "all" if the set doesn't say
     names: dict[str, str | None] = field(default_factory=dict)  # by class id
     skipped: Counter[str] = field(default_factory=Counter)  # by reason
+    columns: list[str] = field(default_factory=list)  # a one-hot table's classes, left to right
 
     @property
     def classes(self) -> list[Class]:
-        def order(label: str) -> tuple[int, str]:
-            return (int(label), label) if label.isdecimal() else (-1, label)
-
-        return [Class(label, self.names[label]) for label in sorted(self.names, key=order)]
+        """Sorted as text, as ImageFolder does, but with the numbers in order among themselves."""
+        ids = sorted(self.names)
+        numbers = iter(sorted(filter(str.isdecimal, ids), key=int))
+        ids = [next(numbers) if label.isdecimal() else label for label in ids]
+        return [Class(label, self.names[label]) for label in ids]
 
     def __str__(self) -> str:
         counts = ", ".join(f"{len(items):,} {split}" for split, items in self.splits.items())

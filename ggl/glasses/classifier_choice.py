@@ -5,10 +5,11 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from ggl.classifiers.order import order_doubt
 from ggl.classifiers.spec import ClassifierSpec
 from ggl.config import FUNCTION_NAME, ClassifierOptions
 from ggl.data.listing import Class, Listing
-from ggl.data.names import WORDNET_ID, match_classes
+from ggl.data.names import match_classes
 from ggl.data.readers.own import OwnListing
 from ggl.data.readers.text import read_text, tidy
 from ggl.glasses.file import GlassesFile, read_glasses
@@ -40,7 +41,9 @@ def _is_same_task(earlier: ClassifierSpec, name: str, classes: list[Class]) -> b
         return same_model(earlier.name, name) and (is_fixed or shared == len(classes))
     if CLASSIFIER_NAME.fullmatch(name):
         return False
-    return shared == len(classes) if earlier.is_numbered else shared > 0 or name == earlier.name
+    if not classes:
+        return earlier.is_numbered or name == earlier.name
+    return shared == len(classes) or bool(shared and earlier.among)
 
 
 def _named(choice: str, classes: list[Class], earlier: ClassifierSpec | None) -> ClassifierSpec:
@@ -60,11 +63,23 @@ def _named(choice: str, classes: list[Class], earlier: ClassifierSpec | None) ->
     )
 
 
-def _joined(known: list[Class], classes: list[Class]) -> list[Class]:
-    """The user's own code keeps the order of a run's classes, which this data may not show."""
-    places = match_classes(classes, known)
-    both = known + [label for label in classes if label.id not in places]
-    return sorted(both) if both != known and all(WORDNET_ID.fullmatch(c.id) for c in both) else both
+def _for_own_code(
+    spec: ClassifierSpec, classes: list[Class], doubt: str, earlier: ClassifierSpec | None
+) -> ClassifierSpec:
+    """Its classes are the run's or the data's, never a mix. Its width will show whose order."""
+    if spec.classes is not classes:  # the run's, which hold all of the data's
+        places = tuple(match_classes(classes, spec.classes).values())
+        is_fewer = len(places) < len(spec.classes)
+        return replace(spec, data_places=places, doubt=doubt) if is_fewer else spec
+    if earlier and earlier.is_users_code and not (earlier.is_numbered or spec.outputs):
+        shared = match_classes(classes, earlier.classes)
+        is_moved = any(shared.get(label.id, i) != i for i, label in enumerate(classes))
+        if shared and earlier.outputs:
+            spec = replace(spec, outputs=earlier.outputs)
+        elif is_moved and len(classes) == len(earlier.classes):
+            doubt = "the run and the data have as many classes, but in other places"
+    places = () if spec.outputs else tuple(range(len(classes)))
+    return replace(spec, data_places=places, doubt=doubt)
 
 
 def _renamed(classes: list[Class], known: list[Class]) -> list[Class]:
@@ -74,15 +89,6 @@ def _renamed(classes: list[Class], known: list[Class]) -> list[Class]:
         Class(label, names.get(label) or name) if name in (None, label) else Class(label, name)
         for label, name in classes
     ]
-
-
-def _check_one_order(data: Listing) -> None:
-    named = [label for label, name in data.names.items() if name and not label.isdecimal()]
-    if data.kind == ".npz arrays" and named != sorted(named):
-        raise UserError(
-            "the .npz doesn't number its classes in sorted order, and a classifier's outputs "
-            "might follow either; say which each class has with --class-outputs FILE"
-        )
 
 
 def _check_places(classes: list[Class], positions: dict[str, int], among: tuple[int, ...]) -> None:
@@ -111,12 +117,16 @@ def choose_classifier(
     """
     classes = data.classes if isinstance(data, Listing) else data
     is_bare = isinstance(data, OwnListing) and data.is_bare
+    count = len(classes)
     if is_bare and earlier and earlier.is_users_code:  # they count the run's classes
         classes = [Class(str(n), None) for n in range(max(len(classes), len(earlier.classes)))]
         earlier = replace(earlier, classes=classes)
+    earlier = replace(earlier, among=()) if earlier and options.score_among else earlier
     spec = choice if isinstance(choice, ClassifierSpec) else _named(choice, classes, earlier)
     if options.class_outputs:
         spec = replace(spec, outputs=_stated_outputs(options.class_outputs))
+        if spec.is_users_code and classes and not spec.among:  # the file replaces the run's order
+            spec = replace(spec, classes=classes)
     spec = replace(spec, among=() if options.score_among else spec.among)
     if spec.has_own_head and not spec.among and not (is_bare and spec.outputs):
         # It knows its classes, whichever of them the run met.
@@ -124,10 +134,12 @@ def choose_classifier(
         classes = spec.classes
     elif spec.is_users_code and is_bare and (spec.is_numbered or not spec.outputs):
         spec = replace(spec, classes=classes, outputs={label.id: label.id for label in classes})
+        spec = replace(spec, data_places=tuple(range(count)))
+    elif spec.is_users_code and earlier and not isinstance(data, Listing):
+        spec = replace(spec, has_data=False)
     elif spec.is_users_code:
-        if spec.classes is classes and not spec.outputs and isinstance(data, Listing):
-            _check_one_order(data)
-        spec = replace(spec, classes=_joined(spec.classes, classes))
+        doubt = order_doubt(data) if isinstance(data, Listing) else ""
+        spec = _for_own_code(spec, classes, doubt, earlier)
 
     positions = match_classes(classes, spec.classes)
     if isinstance(data, OwnListing) and is_bare:  # label N is logit N, and may have no image

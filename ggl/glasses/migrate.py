@@ -1,5 +1,7 @@
 """Earlier formats, turned into today's. No other file knows how they differed."""
 
+import csv
+import json
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -32,12 +34,18 @@ _RENAMED = {
 }
 # Before format 4, no ledger listed a command's results. This is how each of them begins.
 _RESULTS = {
-    "predictions.csv": rb"row,image,corruption,severity,label,prediction,rank\r",
-    "results.json": rb'{\n  "format": \d,\n  "data": .*\n  "degrade": ',
+    "predictions.csv": rb"row,image,corruption,severity,label,prediction,rank\r\n",
+    "results.json": rb'{\n  "format": [123],\n  "data": .*\n  "degrade": ',
     "report.html": rb"<!doctype html>\s(<.*>\s)*<title>Do the glasses help\?",
     "table.csv": rb",n,top-1,top-3,top-5,published\r",
-    "sweep.csv": rb"[a-z,]+,validation top-1,classifier alone,cross-entropy,n\r",
+    "sweep.csv": rb"((strength|lr|guidance),)+validation top-1,classifier alone,cross-entropy,n\r",
     "sweep.png": rb"(?s).PNG.*Matplotlib",
+}
+# These look the same today, and a user may copy them. Only the file beside them dates them.
+_BESIDE = {
+    "predictions.csv": "results.json",
+    "report.html": "results.json",
+    "sweep.png": "sweep.csv",
 }
 
 
@@ -121,10 +129,21 @@ def checkpoint(groups: dict[str, Json], header: Json) -> None:
         groups["weights"] = _with_amount(groups.get("weights", {}))
 
 
+def _has_only_scored_rows(predictions: Path) -> bool:
+    """One of seven cells for each image that results.json counts, so no notes were added."""
+    with suppress(ValueError, KeyError, TypeError, csv.Error):
+        rows = json.loads(predictions.with_name("results.json").read_bytes())["rows"]
+        with predictions.open(newline="", encoding="latin-1") as file:
+            widths = [len(cells) for cells in csv.reader(file)]
+        return set(widths) == {7} and len(widths) == 1 + sum(row["n"] for row in rows)
+    return False
+
+
 def is_earlier_result(path: Path) -> bool:
     """Whether a release that kept no ledger wrote this file."""
-    is_stray_plot = path.suffix == ".png" and not is_earlier_result(path.with_suffix(".csv"))
-    if is_stray_plot or not path.is_file():
+    beside = _BESIDE.get(path.name)
+    if not path.is_file() or (beside and not is_earlier_result(path.with_name(beside))):
         return False
     with path.open("rb") as file:
-        return bool(re.match(_RESULTS[path.name], file.read(4096)))
+        begins_so = bool(re.match(_RESULTS[path.name], file.read(4096)))
+    return begins_so and (path.name != "predictions.csv" or _has_only_scored_rows(path))

@@ -74,7 +74,10 @@ class Ledger:
         return versions.get(checksum(path)) if versions and path.is_file() else None
 
     def wrote(self, path: Path) -> bool:
-        return self.origin(path) is not None if path in self.origins else self.is_earlier(path)
+        # Remembered, since the proof may be a neighbour that the command replaces first.
+        if path not in self.origins and self.is_earlier(path):
+            self.origins[path] = {checksum(path): ""}
+        return self.origin(path) is not None
 
     def files_under(self, searched: Path) -> set[Path]:
         """The real paths of what the command wrote, if its folder lies within `searched`."""

@@ -111,10 +111,12 @@ def updated(config: T, settings: Mapping[str, Any]) -> T:
 def refuse_unused(config: Any, defaults: Any, reasons: Mapping[str, str]) -> None:
     """Refuse a setting that asks for something where it would do nothing.
 
-    `reasons` says why, under one name or several with spaces between. Turning one off is allowed.
+    `reasons` says why, under one name or several with spaces between. A number may be set to 0.
     """
     given, usual = flattened(config), flattened(defaults)
     for names, reason in reasons.items():
         for name in names.split():
-            if given.get(name) and given[name] != usual[name]:
-                raise UserError(f"{flag(name)} would have no effect: {reason}; drop it")
+            is_off = given.get(name) is False
+            if (given.get(name) or is_off) and given[name] != usual[name]:
+                spelt = flag(f"no_{name}" if is_off else name)
+                raise UserError(f"{spelt} would have no effect: {reason}; drop it")

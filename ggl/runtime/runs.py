@@ -1,6 +1,7 @@
 """Run folders: where they go and what they hold."""
 
 import json
+import math
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -84,10 +85,18 @@ def check_free(folder: Path, resume: bool) -> None:
         check_writable([folder / BEST, folder / PRIOR_FILE, folder / LAST], refusal=refusal)
 
 
+def _is_entry(entry: object) -> bool:
+    """All but the policy are numbers, or null where one was not finite."""
+    if not isinstance(entry, dict) or not isinstance(entry.get("update"), int):
+        return False
+    values = (value for name, value in entry.items() if name != "policy" and value is not None)
+    return all(isinstance(value, int | float) and math.isfinite(value) for value in values)
+
+
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    """The log's entries, less any line that a kill or a full disk cut short."""
+    """The log's entries, less any line that was cut short or is otherwise not as we write them."""
     entries = []
     for line in (folder / METRICS).read_bytes().splitlines():
         with suppress(ValueError):
             entries.append(json.loads(line))
-    return [entry for entry in entries if isinstance(entry, dict) and "update" in entry]
+    return list(filter(_is_entry, entries))

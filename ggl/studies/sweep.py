@@ -18,6 +18,12 @@ Point = dict[str, float]
 ACCURACY, ALONE = "validation top-1", "classifier alone"
 TRAINERS: dict[str, type[SftConfig | RlConfig]] = {"sft": SftConfig, "rl": RlConfig}
 _SWEPT = ("strength", "lr", "guidance")
+_COLUMNS = {
+    ACCURACY: "validation_accuracy",
+    ALONE: "validation_original",
+    "cross-entropy": "validation_loss",
+    "n": "validation_n",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,13 +69,19 @@ def grid(sweep: SweepOptions, given: Settings) -> list[Point]:
 
 def score(point: Point, sweep: SweepOptions, given: Settings) -> Point:
     """The point, with the metrics of its run's last validation."""
+    from ggl.training.checkpoint import updates_done
     from ggl.training.train import train
 
     say("\n== " + ", ".join(f"{name} {value:g}" for name, value in point.items()))
-    entries = runs.read_metrics(train(_config(point, sweep, given)))
-    last = [entry for entry in entries if "validation_accuracy" in entry][-1]
-    columns = {ACCURACY: "accuracy", ALONE: "original", "cross-entropy": "loss", "n": "n"}
-    return point | {title: last[f"validation_{key}"] for title, key in columns.items()}
+    folder = train(_config(point, sweep, given))
+    update, entries = updates_done(folder), runs.read_metrics(folder)
+    last = next((entry for entry in reversed(entries) if entry["update"] == update), {})
+    if any(last.get(key) is None for key in _COLUMNS.values()):
+        raise UserError(
+            f"{folder / runs.METRICS} lacks the last validation; restore it, "
+            f"or delete {folder} to train that point again"
+        )
+    return point | {title: last[key] for title, key in _COLUMNS.items()}
 
 
 def plot(results: list[Point], path: Path) -> None:

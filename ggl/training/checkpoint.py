@@ -8,7 +8,9 @@ from torch import Tensor
 from ggl.glasses import migrate
 from ggl.runtime import distributed, runs
 from ggl.runtime.archive import Groups, read_archive, write_archive
+from ggl.runtime.console import say
 from ggl.runtime.errors import UserError
+from ggl.runtime.hub import PRIOR_FILE
 from ggl.runtime.records import Natural, Weight, record
 
 
@@ -48,19 +50,40 @@ class Checkpoint:
             write_archive(folder / runs.CHECKPOINT, groups, header)
 
 
+def _read(path: Path) -> tuple[Groups, _Header]:
+    groups, stored = read_archive(path)
+    if stored:
+        migrate.checkpoint(groups, stored)
+    return groups, record(_Header, stored, path)
+
+
+def updates_done(folder: Path) -> int:
+    return _read(folder / runs.CHECKPOINT)[1].state.update
+
+
+def _recover_best(folder: Path, state: State) -> None:
+    """If the best weights are lost, forget their score, so that the next validation saves anew."""
+    if state.best_score is None or any((folder / n).exists() for n in (runs.BEST, PRIOR_FILE)):
+        return
+    if state.queries:  # a validation that was not budgeted for
+        raise UserError(
+            f"{folder} has lost {runs.BEST}; put it back, or copy {runs.LAST} to that name"
+        )
+    say(f"{folder} has lost its best weights; the latest weights will take their place")
+    state.best_score, state.validated_at = None, 0
+
+
 def read_checkpoint(folder: Path, fingerprint: int) -> Checkpoint:
     """The folder's, which must be for the same data; or an empty one for a new run."""
     path = folder / runs.CHECKPOINT
     if not path.exists():
         return Checkpoint(fingerprint)
-    groups, stored = read_archive(path)
-    if stored:
-        migrate.checkpoint(groups, stored)
-    header = record(_Header, stored, path)
+    groups, header = _read(path)
     if header.fingerprint != fingerprint:
         raise UserError(
             f"the images or classes in --data differ from those that {folder} was started "
             "with; put them back, or use a new --out"
         )
+    _recover_best(folder, header.state)
     weights, probe = groups.pop("weights", {}), groups.pop("probe", {})
     return Checkpoint(fingerprint, header.state, weights, groups, probe)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ggl.config import OptimiserOptions
-from ggl.runtime import distributed
-from ggl.runtime.archive import Groups
-from ggl.training.soap import Soap
+from ggl.runtime import distributed, runs
+from ggl.runtime.archive import Groups, check_tensors
+from ggl.training.soap import Soap, first_state
 
 
 class Optimiser:
@@ -58,10 +58,17 @@ class Optimiser:
         return groups
 
     def load_state(self, groups: Groups) -> None:
+        """A parameter has all of its tensors, or none if it has never had a gradient."""
         for name, parameter in self.parameters.items():
-            if name in groups.get("step", {}):
-                self.inner.state[parameter] = {
-                    kind: saved[name] if kind == "step" else saved[name].to(parameter.device)
-                    for kind, saved in groups.items()
-                    if name in saved
-                }
+            if not (saved := {kind: each[name] for kind, each in groups.items() if name in each}):
+                continue
+            adam = {"step": torch.zeros(()), "exp_avg": parameter, "exp_avg_sq": parameter}
+            expected = first_state(parameter) if isinstance(self.inner, Soap) else adam
+            check_tensors(
+                {f"{kind}/{name}": tensor for kind, tensor in expected.items()},
+                {f"{kind}/{name}": tensor for kind, tensor in saved.items()},
+                f"the run's {runs.CHECKPOINT}",
+            )
+            self.inner.state[parameter] = {
+                kind: tensor.to(expected[kind]) for kind, tensor in saved.items()
+            }

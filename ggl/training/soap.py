@@ -21,18 +21,33 @@ def _turned(x: Tensor, matrices: Iterable[tuple[int, Tensor]]) -> Tensor:
     return x
 
 
+def _folded(x: Tensor) -> Tensor:
+    """A kernel's height and width count as one axis."""
+    return x.flatten(2) if x.dim() > 3 else x
+
+
+def _axes(x: Tensor) -> list[int]:
+    return [i for i, n in enumerate(x.shape) if x.dim() > 1 and 1 < n <= _WIDEST]
+
+
+def first_state(weight: Tensor) -> dict[str, Tensor]:
+    x = _folded(weight)
+    state = {"step": torch.zeros(())}
+    state["exp_avg"], state["exp_avg_sq"] = x.new_zeros(2, *x.shape).unbind()
+    for axis in _axes(x):
+        state[f"basis_{axis}"] = torch.eye(x.shape[axis]).to(x)
+        state[f"covariance_{axis}"] = torch.zeros_like(state[f"basis_{axis}"])
+    return state
+
+
 class Soap(torch.optim.Optimizer):
     def __init__(self, groups: list[dict[str, Any]], weight_decay: float = 0.0) -> None:
         super().__init__(groups, {"lr": 0.0, "weight_decay": weight_decay})
 
     def _direction(self, gradient: Tensor, state: dict[str, Tensor]) -> Tensor:
-        axes = [i for i, n in enumerate(gradient.shape) if gradient.dim() > 1 and 1 < n <= _WIDEST]
+        axes = _axes(gradient)
         if not state:
-            state["step"] = torch.zeros(())
-            state["exp_avg"], state["exp_avg_sq"] = gradient.new_zeros(2, *gradient.shape).unbind()
-            for axis in axes:
-                state[f"basis_{axis}"] = torch.eye(gradient.shape[axis]).to(gradient)
-                state[f"covariance_{axis}"] = torch.zeros_like(state[f"basis_{axis}"])
+            state |= first_state(gradient)
 
         def bases(back: bool = False) -> Iterator[tuple[int, Tensor]]:
             return ((i, state[f"basis_{i}"].T if back else state[f"basis_{i}"]) for i in axes)
@@ -57,7 +72,7 @@ class Soap(torch.optim.Optimizer):
             for weight in group["params"]:
                 # Several processes give an unused weight zeros, where one gives it no gradient.
                 if weight.grad is not None and (self.state.get(weight) or weight.grad.any()):
-                    gradient = weight.grad.flatten(2) if weight.dim() > 3 else weight.grad
+                    gradient = _folded(weight.grad)
                     direction = self._direction(gradient, self.state[weight]).reshape_as(weight)
                     weight.mul_(1 - group["lr"] * group["weight_decay"])
                     weight.sub_(direction, alpha=group["lr"])

@@ -3,7 +3,7 @@
 from ggl.classifiers.spec import ClassifierSpec
 from ggl.config import RlConfig, SftConfig, TrainConfig
 from ggl.editors.choice import unused_flags
-from ggl.editors.configs import DenoiseConfig, DiffusionConfig, EditorConfig
+from ggl.editors.configs import CascadeConfig, DenoiseConfig, DiffusionConfig, EditorConfig
 from ggl.runtime.errors import UserError
 from ggl.runtime.records import refuse_unused
 from ggl.training.settings import recipe_defaults
@@ -15,6 +15,10 @@ def _unused_by_sft(config: SftConfig, editor: EditorConfig, on_crops: bool) -> d
         reasons["feature_weight"] = "no image has a clean target"
     if on_crops:
         reasons["label_weight"] = "training takes one tile of each image, and a tile has no label"
+    if not (on_crops and isinstance(editor, DenoiseConfig)):
+        reasons["lens"] = "this run trains no restorer behind a prior"
+    elif isinstance(editor, CascadeConfig) and loss.lens:
+        reasons["tone"] = "the restorer behind the prior does the gains' work; see --no-lens"
     is_one_pass = isinstance(editor, DenoiseConfig) and editor.steps == 1
     if is_one_pass or not isinstance(editor, DiffusionConfig):
         reasons["last_steps"] = "the edit is a single pass"
