@@ -13,13 +13,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from cnn import train_cnn
 from dda import dda
-from torchvision.transforms.v2.functional import gaussian_blur
 
 from ggl.classifiers.classifier import Classifier
-from ggl.classifiers.probe import fit_head
 from ggl.config import DamageOptions, EvaluateConfig, SftConfig
 from ggl.data.degrade import degrade_each
 from ggl.data.loader import Loader

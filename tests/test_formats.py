@@ -59,5 +59,7 @@ def test_a_named_dataset_has_the_fingerprint_that_format_3_stored(ddpm, vit):
     images = (torch.arange(12 * 3 * 16 * 16) * 7919 % 251).byte().view(12, 3, 16, 16)
     data = torch.utils.data.TensorDataset(images, torch.arange(12) % 3)
     data.classes = ["zebra", "n01443537", "cat"]
-    run = library.train_sft(data, f"probe:{vit}", prior=ddpm, rank=2, batch=2, updates=1)
+    # A resumed run of format 3 keeps its split, which ignored near copies such as these.
+    settings = {"prior": ddpm, "rank": 2, "batch": 2, "updates": 1, "group_copies": False}
+    run = library.train_sft(data, f"probe:{vit}", **settings)
     assert read_archive(run / "checkpoint.safetensors")[1]["fingerprint"] == 4259537956800737157

@@ -210,6 +210,17 @@ def test_images_are_left_out_by_content_not_by_name(ggl, small, rows):
         assert (row["n"], row["overlap"]) == (count, 0)
 
 
+def test_another_take_of_a_trained_good_picture_is_overlap():
+    def pairs(take, scenes):
+        for scene in scenes:
+            frame([0, scene], 0).save(f"good{scene}.png")
+            frame([take, scene], 0).save(f"bad{take}{scene}.png")
+        items = [Item(f"bad{take}{n}.png", "", n, clean=f"good{n}.png") for n in scenes]
+        return Dataset.checked(items)
+
+    assert pairs(2, range(2, 7)).overlap(pairs(1, range(4)).record()) == 2
+
+
 def test_a_borrowed_probes_training_images_are_overlap(ggl, small, colours, rows):
     ggl("train-sft", small, "--updates 1 --out lender")
     other = tiny.class_folders(Path("other/train"), 3, seed=7)

@@ -86,13 +86,13 @@ def copy_groups(hashes: np.ndarray, *keys: Sequence[int] | Sequence[str]) -> np.
     return groups
 
 
-def count_copies(ids: Sequence[int], hashes: np.ndarray, seen: Seen) -> int:
-    """How many of these images are copies, exact or near, of one that was seen."""
+def are_copies(ids: Sequence[int], hashes: np.ndarray, seen: Seen) -> np.ndarray:
+    """Which of these images are copies, exact or near, of one that was seen."""
     is_copy = np.isin(ids, seen.get("images", ()))
     if "hashes" in seen:
         count = len(seen["hashes"])
         is_copy |= copy_groups(np.concatenate([seen["hashes"], hashes]))[count:] < count
-    return int(is_copy.sum())
+    return is_copy
 
 
 def merged(records: Sequence[Seen]) -> Seen:

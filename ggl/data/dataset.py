@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ggl.data.copies import Seen, copy_groups, perceptual_hashes, thumbnail
+from ggl.data.copies import Seen, are_copies, copy_groups, perceptual_hashes, thumbnail
 from ggl.data.images import DepthError, decode, open_clean, open_mask, stored_size
 from ggl.data.listing import Item
 from ggl.runtime import distributed
@@ -170,11 +170,19 @@ class Dataset:
         return [group for group in members.values() if len(group) > 1]
 
     def record(self, with_sources: bool = False) -> Seen:
-        seen = {"images": torch.tensor(self.ids), "hashes": torch.from_numpy(self.hashes)}
+        ids, hashes = self.ids + self.clean_ids, np.concatenate([self.hashes, self.clean_hashes])
+        seen = {"images": torch.tensor(ids), "hashes": torch.from_numpy(hashes)}
         if with_sources:
             sources = [item.source for item in self.items if item.corruption]
             seen["sources"] = torch.tensor(sources, dtype=torch.int64)
         return seen
+
+    def overlap(self, seen: Seen) -> int:
+        """How many images are copies of one that was seen, or have a good picture that is."""
+        is_copy = are_copies(self.ids, self.hashes, seen)
+        if self.clean_ids:
+            is_copy |= are_copies(self.clean_ids, self.clean_hashes, seen)
+        return int(is_copy.sum())
 
     def fingerprint(self, renamed: Mapping[str, str] | None = None) -> int:
         labels = ((renamed or {}).get(item.label, item.label) for item in self.items)

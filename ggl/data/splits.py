@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 
 from ggl.config import DataOptions
-from ggl.data.copies import count_copies
 from ggl.data.dataset import Dataset
 from ggl.data.listing import Item, Listing
 from ggl.runtime.console import say
@@ -118,7 +117,7 @@ def checked_split(
     if has_validation(listing):
         parts = for_training(listing, validation_size)[:2]
         train, validation = (Dataset.checked(part, options.skip_unreadable) for part in parts)
-        if copies := count_copies(validation.ids, validation.hashes, train.record()):
+        if copies := validation.overlap(train.record()):
             say(f"warning: {copies:,} validation images are copies of training images")
         return train, validation, 0
     data = Dataset.checked(_pool(listing), options.skip_unreadable)

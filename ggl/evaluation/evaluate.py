@@ -14,7 +14,7 @@ from ggl.classifiers.classifier import Classifier, load_classifier
 from ggl.classifiers.probe import fit_probe
 from ggl.classifiers.pseudo_labels import with_pseudo_labels
 from ggl.config import EvaluateConfig
-from ggl.data.copies import count_copies, merged
+from ggl.data.copies import merged
 from ggl.data.dataset import Dataset
 from ggl.data.listing import Listing
 from ggl.data.loader import Loader, make_loader
@@ -181,9 +181,7 @@ def _report(
         if glasses and gate != Gate():
             add(f"{name}:edit", key, Gate(), note | {"policy": "always"})
         seen = merged([plan.probe_saw, glasses.seen if glasses else {}])
-        add(
-            name, key, gate, note | {"overlap": count_copies(plan.test.ids, plan.test.hashes, seen)}
-        )
+        add(name, key, gate, note | {"overlap": plan.test.overlap(seen)})
         if glasses and (name in plan.runs or not plan.runs):
             examples[name] = scorer.examples(key, outcomes[name].ranks)
     return report(ledger, plan, outcomes, notes, examples, context)

@@ -154,7 +154,7 @@ def choose_classifier(
     _check_places(classes, positions, spec.among)
     spec = replace(spec, template=options.template or spec.template)
     spec.check()
-    return spec, positions if classes else {"": 0}  # a stand-in, until `with_answers` has run
+    return spec, positions if classes else {"": 0}  # a stand-in, until `with_pseudo_labels` has run
 
 
 def lender(choice: object, spec: ClassifierSpec) -> GlassesFile | None:

@@ -75,7 +75,9 @@ def score(point: Point, sweep: SweepOptions, given: Settings) -> Point:
     say("\n== " + ", ".join(f"{name} {value:g}" for name, value in point.items()))
     folder = train(_config(point, sweep, given))
     update, entries = updates_done(folder), runs.read_metrics(folder)
-    last = next((entry for entry in reversed(entries) if entry["update"] == update), {})
+    last: dict[str, float] = next(
+        (entry for entry in reversed(entries) if entry["update"] == update), {}
+    )
     if any(last.get(key) is None for key in _COLUMNS.values()):
         raise UserError(
             f"{folder / runs.METRICS} lacks the last validation; restore it, "
