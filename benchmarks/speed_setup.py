@@ -88,7 +88,8 @@ def _save_models(work, formats):
     )
     shape = config("clip-vit-base-patch16", vision_config={"patch_size": 16})
     transformers.CLIPModel(transformers.CLIPConfig(**shape)).save_pretrained(clip)
-    colours = {"size": 224, "image_mean": [0.5] * 3, "image_std": [0.25] * 3}
+    side = shape["vision_config"].get("image_size", 224)
+    colours = {"size": side, "image_mean": [0.5] * 3, "image_std": [0.25] * 3}
     (clip / "preprocessor_config.json").write_text(json.dumps(colours))
     _tokenizer(sd / "tokenizer")
     _tokenizer(clip)

@@ -102,9 +102,14 @@ class DamageOptions:
         return DIFFICULTY if self.difficulty is None else self.difficulty
 
     @property
+    def has_good(self) -> bool:
+        """Whether the data holds undamaged pictures."""
+        return bool(self.degrade or self.clean)
+
+    @property
     def leaves_clean_targets(self) -> bool:
         """As in nature, a camouflaged object has no clean picture."""
-        return bool(self.degrade or self.clean) and "camouflage" not in self.degrade
+        return self.has_good and "camouflage" not in self.degrade
 
     def unused_flags(self) -> dict[str, str]:
         has_task = {"camouflage", "partial"} & set(self.degrade)
@@ -272,7 +277,8 @@ class RlOptions:
 
 # The commands' configs. Only the code that wires a command takes a whole one.
 
-_DATA, _MODEL = arg(name="data"), arg(name="model")  # headings that several groups share
+# Headings that several groups share.
+_DATA, _MODEL, _RUN = arg(name="data"), arg(name="model"), arg(name="run")
 
 
 @dataclass(frozen=True)
@@ -289,9 +295,9 @@ class FitConfig(Config):
     trainer: ClassVar[str]
 
     dataset: Annotated[DataOptions, _DATA] = DataOptions()
-    run: RunOptions = RunOptions()
+    run: Annotated[RunOptions, _RUN] = RunOptions()
     optimiser: OptimiserOptions = OptimiserOptions()
-    hardware: HardwareOptions = HardwareOptions()
+    hardware: Annotated[HardwareOptions, _RUN] = HardwareOptions()
 
 
 @dataclass(frozen=True)
@@ -304,6 +310,8 @@ class TrainConfig(FitConfig):
     """Use the data's masks, and learn to suppress the background."""
     anneal: bool = False
     """With --prompt oracle, fade its guidance to zero during training."""
+    anchor_weight: Weight = 20.0
+    """Holds a restorer still on a few bundled good photos, where the data has none."""
     policy: Literal["auto", GateKind] = "auto"
     """When to trust the edit. auto chooses on validation data."""
     damage: Annotated[DamageOptions, _DATA] = DamageOptions()

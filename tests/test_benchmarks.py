@@ -106,7 +106,7 @@ def test_speed(script, formats):
 
 def test_spoil(script, colours):
     for damage in ("none", "warp", "streak", "dim", "interference"):
-        script("spoil.py", damage, colours, damage, "--limit 2")
+        script("spoil.py", damage, colours / "train", damage, "--limit 2")
         spoiled = sorted(Path(damage).glob("*/*.png"))
         clean = Image.open(Path("none", *spoiled[0].parts[1:]))
         assert len(spoiled) == 2

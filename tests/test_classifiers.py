@@ -34,7 +34,9 @@ def test_clip_matches_transformers_after_the_papers_resize(clip):
     )
     pixels = (F.interpolate(images, 16, mode="bicubic") - MEAN) / STD
     expected = transformers.CLIPModel.from_pretrained(clip)(**tokens, pixel_values=pixels)
-    assert_close(load(f"clip:{clip}")(images), expected.logits_per_image)
+    classifier = load(f"clip:{clip}")
+    classifier.antialias = False  # as under the paper's recipe
+    assert_close(classifier(images), expected.logits_per_image)
 
 
 def test_siglip_matches_transformers_with_its_bias_and_padding(siglip):

@@ -22,6 +22,7 @@ from ggl.data.dataset import Batch, image_tensor
 from ggl.editors.tiled import by_tiles
 from ggl.evaluation.scoring import Scorer
 from ggl.training import validation, warmup
+from ggl.training.anchors import good_photo
 from ggl.training.backprop import Backprop
 from ggl.training.objective import Progress
 from ggl.training.start import with_default_editor
@@ -143,6 +144,15 @@ def test_a_restorer_learns_from_pairs_without_labels(ggl, pairs, rows, capsys):
     assert "top-1 is agreement" in capsys.readouterr().out
     assert [rows("table")[name]["top1"] for name in ("original", "run")] == [0, 100]
     assert json.loads(Path("table/results.json").read_text())["top1"] == "agreement"
+
+
+def test_anchors_keep_what_was_learned_on_bad_photos_off_good_ones(ggl, photos):
+    good, changes = good_photo(torch.Generator().manual_seed(1)), []
+    for weight in (0, 20):
+        flags = f"--init none --anchor-weight {weight} --updates 12 --warmup 2 --validations 1"
+        ggl("train-sft", photos, flags, f"--out {weight}")
+        changes.append((library.load(str(weight), policy="always")(good) - good).abs().mean())
+    assert changes[1] < changes[0] / 2
 
 
 def test_a_pair_is_flipped_and_cropped_together(pairs):

@@ -76,6 +76,7 @@ def test_a_lora_with_no_layer_to_adapt_is_refused(refused, ggl, colours, vit):
     [
         ("sft --editor restorer --degrade noise", "--no-lens"),
         ("sft --editor restorer", "--no-tone"),
+        ("sft --editor restorer --degrade noise", "--anchor-weight=1"),
         ("rl --editor restorer", "--no-tone"),
         ("sft --prior {}", "--no-lens"),
         ("sft --prior {} --degrade noise --tile 16", "--no-tone"),
@@ -85,7 +86,7 @@ def test_a_lora_with_no_layer_to_adapt_is_refused(refused, ggl, colours, vit):
 def test_a_switch_that_turns_nothing_off(refused, colours, vit, ddpm, command, unused):
     flags = f"--data {colours} --classifier probe:{vit} --updates 1 --batch 2"
     line = refused(f"train-{command.format(ddpm)}", flags, unused)
-    assert f"{unused} would have no effect" in line
+    assert f"{unused.partition('=')[0]} would have no effect" in line
 
 
 def test_predict_has_nothing_to_overwrite_without_out(refused, colours):

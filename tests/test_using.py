@@ -60,7 +60,7 @@ def test_the_report_shows_images_fixed_and_broken_and_names_stay_text(run):
     [([1, 5], 20, 1), ([-5, -1], 20, -1), ([-1, 5], 20, 0), ([100, 100], 3, 0)],
 )
 def test_a_gain_counts_if_chance_does_not_explain_it(interval, changed, expected):
-    assert direction({"gain_interval": interval, "fixed": changed, "broken": 0}) == expected
+    assert direction({"gain_interval": interval, "sources_changed": changed}) == expected
 
 
 def test_edit_keeps_each_size_and_equals_the_library(ggl, run):

@@ -99,6 +99,10 @@ class Pretrained(Classifier):
         self.std = torch.tensor(std, device=device).view(-1, 1, 1)
         self.weight = self.weight.to(device)
 
+    def view(self, images: Tensor) -> Tensor:
+        is_oblong = self.shape[0] != self.shape[1]
+        return resized(images, self.shape) if is_oblong and self.antialias else super().view(images)
+
     def _normalised(self, images: Tensor) -> Tensor:
         images = images.flip(1) if self.is_bgr else images
         return ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)

@@ -20,7 +20,7 @@ _ADDED_OPTIONS: dict[int, Json] = {
     3: {"lens": False},
     4: {"editor": None, "method": None, "warmup": 20, "lr_decay": True}
     | {"class_outputs": None, "score_among": None}
-    | {"bit_depth": None, "group_copies": False, "clean": None},
+    | {"bit_depth": None, "group_copies": False, "clean": None, "anchor_weight": 20.0},
 }
 # Before format 4, all of an editor's own networks were parts of one module, the tone.
 _RENAMED = {

@@ -29,6 +29,7 @@ from ggl.runtime.console import say
 from ggl.runtime.errors import UserError
 from ggl.runtime.records import updated
 from ggl.runtime.seeds import digest
+from ggl.training.anchors import Anchored
 from ggl.training.batches import Batches, checked_sets
 from ggl.training.checkpoint import read_checkpoint
 from ggl.training.contexts import Contexts, Oracle
@@ -169,6 +170,8 @@ def assemble(
         assert reward
         objective = make_policy_gradient(config, editor, reward, contexts, micro_batch, folder)
         rates |= dict.fromkeys(("gains", "fine_detail"), config.rl.tone_rate)
+    if config.anchor_weight and isinstance(edit, RestorerConfig) and not config.damage.has_good:
+        objective = Anchored(objective, editor.unwrapped, config.anchor_weight, run.seed, device)
     weights = {name: p for name, p in editor.unwrapped.named_parameters() if p.requires_grad}
 
     # 5. Say what gets saved.

@@ -53,6 +53,8 @@ def check_flags_take_effect(
         reasons["rank targets recompute tone"] = "a restorer has no prior and no LoRA"
     elif has_init:
         reasons["rank targets"] = "--init brings its own LoRA"
+    if isinstance(editor, DiffusionConfig) or config.damage.has_good:
+        reasons["anchor_weight"] = "it is for a restorer that learns without --degrade or --clean"
     if isinstance(config, SftConfig):
         reasons |= _unused_by_sft(config, editor, on_crops)
     if isinstance(config, RlConfig):

@@ -56,7 +56,7 @@ class Validator:
     @property
     def clean_count(self) -> int:
         """Where there are clean pictures, they are a third of the images that choose the gate."""
-        wanted = (self.damage.degrade or self.damage.clean) and self.policy != "always"
+        wanted = self.damage.has_good and self.policy != "always"
         return (len(self.loader.data) + 1) // 2 if wanted else 0
 
     @property
