@@ -5,9 +5,11 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from PIL import Image, ImageDraw
 from test_editor import edit, editor_for, with_lora
 
 import ggl as library
+from ggl.data.dataset import image_tensor
 from ggl.editors.configs import CascadeConfig, RestorerConfig
 from ggl.editors.denoise import Denoise
 from ggl.editors.restorer import Restorer
@@ -84,3 +86,13 @@ def test_glasses_take_no_images_refuse_bad_ones_and_can_be_saved(ggl, latent):
 
 def test_a_negative_flag_works_as_a_keyword(colours, ddpm, vit):
     assert list(library.evaluate((), colours, f"probe:{vit}", no_base=True)) == ["original"]
+
+
+def test_the_photo_glasses_leave_plain_scenes_and_text_alone():
+    page = Image.new("RGB", (300, 224), "white")
+    ImageDraw.Draw(page).multiline_text((9, 9), "Pack my box with five dozen jugs.\n" * 14, "black")
+    images = extreme_images(224, 300) | {"text": image_tensor(page)}
+    del images["static"]  # which is damage
+    glasses = library.load("photos", "cpu", torch.float32)
+    for name, image in images.items():
+        assert 255 * (glasses(image) - image).abs().max() < 4, name

@@ -54,14 +54,13 @@ class Anchored:
     def update(self, batch: UpdateBatch, progress: Progress, step: Callable[[], None]) -> Metrics:
         def anchored_step() -> None:
             if distributed.is_main():  # the processes' gradients are summed
-                (
-                    self.weight * self._change(digest("anchor", self.seed, progress.update))
-                ).backward()
+                (self.weight * self._change(progress.update)).backward()
             step()
 
         return self.objective.update(batch, progress, anchored_step)
 
-    def _change(self, draw: int) -> Tensor:
+    def _change(self, update: int) -> Tensor:
+        draw = digest("anchor", self.seed, update)
         photo = good_photo(generator(draw)).to(self.device)
         crop = random_crops(photo, (_CROP, _CROP), [draw])
         return F.l1_loss(self.editor(crop, Context(Noise(0, [draw]), whole=Whole.of(photo))), crop)
