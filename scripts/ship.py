@@ -27,5 +27,6 @@ if __name__ == "__main__":
             for name, tensor in glasses.weights.items()
         }
         training = replace(glasses.training, data=None, class_names=None)
-        replace(glasses, lora=lora, weights=weights, training=training).save(path)
+        seen = {name: x for name, x in glasses.seen.items() if name != "sources"}  # no test split
+        replace(glasses, lora=lora, weights=weights, training=training, seen=seen).save(path)
     print(f"wrote {path}: {path.stat().st_size / 1e6:.1f} MB")

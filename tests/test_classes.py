@@ -304,7 +304,7 @@ def test_predict_gives_the_heads_own_name_for_a_class_that_training_lacked(ggl, 
 
 def test_predict_names_no_flag_that_it_lacks(refused, vit):
     line = refused(f"predict photos --classifier hf:{vit}", folders("a", {"a": 0}, 1))
-    assert "'tench'" in line and "--class-" not in line
+    assert "has no output for class" in line and "--class-" not in line
 
 
 def test_a_mended_function_reuses_nothing(ggl, refused, rows, monkeypatch):

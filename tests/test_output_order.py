@@ -80,22 +80,21 @@ def test_a_function_with_fewer_outputs_than_the_run_had(run):
     assert glasses.classes == ["output 0", "output 1"]
 
 
-def test_numbers_and_words_are_in_image_folders_order():
-    assert top1((), shades("mixed", "012AB"), judge(*range(5))) == 100
-
-
-@pytest.mark.parametrize("names", [NUMBERS, ["1", "2", "10", "A"]])
+@pytest.mark.parametrize("names", [NUMBERS, ["1", "2", "10", "A"], list("012AB")])
 def test_numbered_folders_with_two_orders_need_the_user_to_say_which(names):
     data, function = shades("data", names), judge(*range(len(names)))
     with pytest.raises(UserError, match=r"1, 10, 2.*--class-outputs"):
         top1((), data, function)
     Path("names.txt").write_text("".join(f"{name},kind {name}\n" for name in names))
     Path("outputs.txt").write_text("".join(f"{name}: {n}\n" for n, name in enumerate(names)))
-    assert top1((), data, function, class_names="names.txt") == 100
-    assert top1((), data, function, class_outputs="outputs.txt") == 100
+    for code in (function, lambda x: function(x).argmax(1)):
+        with pytest.raises(UserError, match="--class-outputs"):
+            top1((), data, code, class_names="names.txt")
+        assert top1((), data, code, class_outputs="outputs.txt") == 100
     assert top1((), data, lambda x: np.array(names)[function(x).argmax(1).numpy()]) == 100
     as_text = judge(*map(names.index, sorted(names)))
     assert top1((), ImageFolder(data), as_text) == 100
+    assert top1((), ImageFolder(data), lambda x: as_text(x).argmax(1)) == 100
     assert top1(library.train_rl(ImageFolder(data), as_text, **QUICK), data, as_text) == 100
 
 
@@ -103,6 +102,25 @@ def test_a_run_with_another_classifier_settles_no_order(vit):
     run = library.train_sft(shades("data", NUMBERS), f"probe:{vit}", **QUICK)
     with pytest.raises(UserError, match="1, 10, 2"):
         top1(run, shades("fewer", NUMBERS, only="123"), by_shade)
+    glasses = library.load(run, "cpu", classifier=by_shade)
+    glasses.classify(torch.rand(1, 3, 16, 16))
+    assert glasses.classes[5] == "output 5"
+
+
+def test_other_glasses_named_first_do_not_hide_a_runs_outputs():
+    Path("outputs.txt").write_text("a: 2\nb: 1\nc: 0\n")
+    data, function = shades("abc", "abc"), judge(2, 1, 0)
+    run = library.train_rl(data, function, class_outputs="outputs.txt", **QUICK)
+    assert library.evaluate(["photos", run], data, function, base=False)["original"]["top1"] == 100
+
+
+def test_a_run_that_began_before_its_order_was_doubted_resumes(monkeypatch, metrics):
+    data = shades("data", NUMBERS)
+    with monkeypatch.context() as patch:
+        patch.setattr("ggl.glasses.classifier_choice.order_doubt", lambda _: "")
+        run = library.train_rl(data, by_shade, **QUICK)
+    library.train_rl(data, by_shade, out=run, resume=True, updates=2)
+    assert metrics(run, "validation_original")[-1] == 100
 
 
 def answers(listing, answer):

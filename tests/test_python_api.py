@@ -42,13 +42,18 @@ def hidden(form, model):
     module.net = model
     cached = cache(partial(lambda net: net, model))
     code = "def helper(x): return [nets.net(x) for _ in 'a'][0]\ndef scores(x): return helper(x)"
+    project = ModuleType("project")
+    project.nets = module
+    code += "\ndef dotted(x): return project.nets.net(x)"
     exec(code, names := {"nets": module})
+    exec(code, deeper := {"project": project})
     return {
         "object": wrapper,
         "method": Slotted(model).predict,
         "closure": lambda x: wrapper(x),
         "cache": lambda x: cached()(x),
         "helper": names["scores"],
+        "dotted": deeper["dotted"],
     }[form]
 
 
@@ -62,7 +67,7 @@ def model():
     return nn.Sequential(nn.BatchNorm2d(3), nn.Flatten(), nn.Linear(768, 3))
 
 
-@pytest.mark.parametrize("form", ["object", "method", "closure", "cache", "helper"])
+@pytest.mark.parametrize("form", ["object", "method", "closure", "cache", "helper", "dotted"])
 def test_a_wrapped_module_is_evaluated_and_comes_back_unchanged(data, model, form):
     before = copy.deepcopy(model.state_dict())
     library.evaluate((), data, hidden(form, model), base=False)

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from ggl.classifiers.held import modules_of
 from ggl.classifiers.outputs import Outputs
-from ggl.classifiers.spec import ClassifierSpec
 from ggl.data.listing import Class
 from ggl.data.names import match_classes
 from ggl.runtime.errors import UserError
@@ -100,15 +99,19 @@ def reward_function(name: str) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     return reward
 
 
-def _label_logits(spec: ClassifierSpec, labels: list[Any]) -> Tensor:
-    """From one label an image. A number is the class of that id, or else at that place."""
+def _label_logits(outputs: Outputs, labels: list[Any]) -> Tensor:
+    """From one label an image. A number is an output, a class of that id, or else a place."""
+    spec = outputs.spec
     classes = spec.classes or spec.run_classes
     answers = [Class(text, None) for text in set(labels) if isinstance(text, str)]
     places: dict[object, int] = dict(match_classes(answers, classes).items())
-    if spec.is_numbered or not spec.outputs:
-        numbered = all(label.id.isdecimal() for label in classes)
-        places |= {int(label.id) if numbered else i: i for i, label in enumerate(classes)}
-        if not (numbered or all(isinstance(label, str) for label in labels)):
+    if spec.outputs and not spec.is_numbered:
+        places.update(() if answers else outputs.stated_places().items())
+    else:
+        ids = [label.id for label in classes]
+        by_id = all(map(str.isdecimal, ids)) and ids == sorted(ids, key=int) and not spec.by_place
+        places |= {int(name) if by_id else i: i for i, name in enumerate(ids)}
+        if not answers:
             spec.check_order(len(classes))
     if unknown := [label for label in labels if label not in places]:
         raise UserError(
@@ -123,7 +126,7 @@ def as_logits(answer: object, count: int, outputs: Outputs) -> Tensor:
     """From logits, probabilities, or one label an image."""
     array = _array(answer)
     if array.shape == (count,):
-        return _label_logits(outputs.spec, array.tolist())
+        return _label_logits(outputs, array.tolist())
     shape = count, max(1, array.shape[-1]) if array.ndim == 2 else 1
     scores = _numbers(outputs.spec.name, array, shape, "a row of scores, or a label, for each")
     if isinstance(answer, Tensor) and answer.requires_grad:

@@ -24,10 +24,14 @@ def _names(code: CodeType) -> Iterator[str]:
 
 
 def _globals(function: FunctionType) -> list[object]:
-    """Those that it names, as `model` or as `nets.model`."""
+    """Those that it names, as `model` or as `project.nets.model`."""
     names = list(_names(function.__code__))
     found = [function.__globals__.get(name) for name in names]
-    found += [vars(each).get(name) for each in found if _is_a(each, ModuleType) for name in names]
+    opened = set[int]()
+    for each in found:  # it grows as we go
+        if _is_a(each, ModuleType) and id(each) not in opened:
+            opened.add(id(each))
+            found += map(vars(each).get, names)
     is_library = function.__code__.co_filename.startswith(_LIBRARIES)  # would lead everywhere
     return [each for each in found if _is_a(each, nn.Module) or not is_library]
 

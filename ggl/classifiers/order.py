@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ggl.classifiers.labels import head_labels
-from ggl.data.listing import Class, Listing
+from ggl.data.listing import Class, Listing, class_order
 from ggl.data.names import match_classes
 from ggl.data.readers.own import OwnListing
 
@@ -12,10 +12,9 @@ _SMALLEST_IMAGENET = 1000
 
 
 def number_doubt(classes: Sequence[Class]) -> str:
-    """A number that has been given a name is the class's own, so it settles the order."""
-    ids = [label.id for label in classes if label.id.isdecimal() and not label.name]
-    if ids == sorted(ids, key=int) != sorted(ids):
-        return "the folders sort one way as numbers (1, 2, 10) and another as text (1, 10, 2)"
+    ids = [label.id for label in classes]
+    if ids == sorted(ids, key=class_order) != sorted(ids):
+        return "the classes sort one way as numbers (A, 1, 2, 10) and another as text (1, 10, 2, A)"
     return ""
 
 
@@ -39,4 +38,5 @@ def order_doubt(data: Listing) -> str:
         return "the data's file lists its classes in one order, and they sort in another"
     if _is_imagenet_reordered(classes):
         return "these are ImageNet's classes, whose names don't sort in ImageNet's order"
-    return number_doubt(classes) if data.kind.startswith(_FOLDERS) else ""
+    are_labels = all(map(str.isdecimal, data.names)) and not data.kind.startswith(_FOLDERS)
+    return "" if are_labels else number_doubt(classes)

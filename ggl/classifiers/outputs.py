@@ -110,8 +110,10 @@ class Outputs:
             self._columns = [outputs.get(place, []) for place in range(len(spec.classes))]
         elif width != len(spec.classes) or spec.outputs:
             is_runs = width == len(spec.run_classes) and not spec.outputs
-            if is_runs and spec.classes and (doubt := number_doubt(spec.run_classes)):
-                raise spec.two_orders(doubt)
+            if is_runs and (doubt := number_doubt(spec.run_classes)):
+                if spec.classes:
+                    raise spec.two_orders(doubt)
+                is_runs = False  # with no data to score, the outputs need only go unnamed
             head = spec.run_classes if is_runs else head_labels([None] * width)
             try:
                 self._set(_tie(spec, head))
@@ -135,6 +137,13 @@ class Outputs:
             if len(outputs) != 1:
                 logits[:, place] = scores[:, outputs].logsumexp(1) if outputs else _RULED_OUT
         return logits
+
+    def stated_places(self) -> dict[int, int]:
+        """The class of each output that --class-outputs lists, for code that returns only one."""
+        numbers = re.findall(r"\d+", " ".join(self.spec.outputs.values()))
+        head = head_labels([None] * (1 + max(map(int, numbers), default=0)))
+        logits = _tie(self.spec, head)[: len(self.spec.classes)]
+        return {output: place for place, (_, outputs) in enumerate(logits) for output in outputs}
 
     def among(self, logits: Tensor) -> Tensor:
         """Under --score-among data, no other answer can be given."""

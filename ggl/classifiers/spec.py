@@ -25,6 +25,7 @@ class ClassifierSpec:
     # The data's classes, in their own order. They are the outputs of the user's code if as many.
     data_places: tuple[int, ...] = ()
     doubt: str = ""  # why that order can't be trusted
+    by_place: bool = False  # a number that it returns counts the classes, as a Dataset's labels do
     has_data: bool = True  # without any, outputs that fit no class need only go unnamed
     names: tuple[str, ...] = ()  # of all the logits, once the classifier has shown them
 

@@ -28,6 +28,11 @@ def class_key(label: str) -> str:
     return str(int(label)) if label.isdecimal() else label
 
 
+def class_order(label: str) -> tuple[int, str]:
+    """Words first, then numbers by their value."""
+    return (int(label), label) if label.isdecimal() else (-1, label)
+
+
 class Class(NamedTuple):
     id: str  # unique, unlike names: ImageNet has two missiles
     name: str | None
@@ -68,11 +73,7 @@ class Listing:
 
     @property
     def classes(self) -> list[Class]:
-        """Sorted as text, as ImageFolder does, but with the numbers in order among themselves."""
-        ids = sorted(self.names)
-        numbers = iter(sorted(filter(str.isdecimal, ids), key=int))
-        ids = [next(numbers) if label.isdecimal() else label for label in ids]
-        return [Class(label, self.names[label]) for label in ids]
+        return [Class(label, self.names[label]) for label in sorted(self.names, key=class_order)]
 
     def __str__(self) -> str:
         counts = ", ".join(f"{len(items):,} {split}" for split, items in self.splits.items())

@@ -35,7 +35,7 @@ from ggl.glasses.gate import Gate
 from ggl.recipes import METHODS
 from ggl.runtime.console import say
 from ggl.runtime.errors import UserError
-from ggl.runtime.hub import absolute_classifier, same_model
+from ggl.runtime.hub import CLASSIFIER_NAME, absolute_classifier, same_model
 from ggl.runtime.records import refuse_unused, updated
 from ggl.runtime.runs import INIT
 
@@ -94,6 +94,14 @@ def _classifier_choice(
     return specs[0] if specs else CLIP
 
 
+def _earlier(choice: str | ClassifierSpec, specs: list[ClassifierSpec]) -> ClassifierSpec | None:
+    """The run that knows best how the chosen classifier's outputs are tied to classes."""
+    name = choice if isinstance(choice, str) else choice.name
+    is_code = not CLASSIFIER_NAME.fullmatch(name)
+    tied = [spec for spec in specs if spec.is_users_code or spec.has_own_head]
+    return min(tied, key=lambda s: (s.name != name, s.is_users_code != is_code), default=None)
+
+
 class TrainingImages(NamedTuple):
     train: Dataset
     validation: Dataset
@@ -140,9 +148,11 @@ def make_plan(
 
     specs = [file.classifier for file in glasses if file.classifier]
     choice = _classifier_choice(config.model, specs) if network is None else own_name(network)
-    earlier = next((spec for spec in specs if spec.is_users_code or spec.has_own_head), None)
+    earlier = _earlier(choice, specs)
     spec, positions = choose_classifier(choice, listing, config.model, earlier)
-    spec = replace(spec, run_classes=tuple(specs[0].classes)) if specs else spec
+    # A file may list its classes in an order of its own, which the run doesn't record.
+    if specs and Path(glasses[0].training.data or "").suffix.lower() not in (".npz", ".csv"):
+        spec = replace(spec, run_classes=tuple(specs[0].classes))
     # A run's probe has met that run's images, whichever row it scores.
     owners = [f for f in glasses if f.classifier and f.classifier.probe is spec.probe]
     probe_saw = [file.seen for file in (*owners, lender(choice, spec)) if file and spec.probe]

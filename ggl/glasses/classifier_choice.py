@@ -140,6 +140,7 @@ def choose_classifier(
     elif spec.is_users_code:
         doubt = order_doubt(data) if isinstance(data, Listing) else ""
         spec = _for_own_code(spec, classes, doubt, earlier)
+        spec = replace(spec, by_place=isinstance(data, OwnListing))
 
     positions = match_classes(classes, spec.classes)
     if isinstance(data, OwnListing) and is_bare:  # label N is logit N, and may have no image

@@ -88,6 +88,8 @@ def assemble(
     config = with_default_editor(config, side, device)
     init, learnable = read_init(config.weights.init, config.edit, folder), Learnable.by(config)
     spec, positions = _classifier_spec(config, listing, init, network, on_sample)
+    if (folder / runs.CHECKPOINT).exists():  # it keeps the order in which it began
+        spec = replace(spec, doubt="")
     edit = choose_config(config.edit, init, side, learnable)
     oracle = _oracle(config, edit, spec)
     on_crops = isinstance(config, SftConfig) and config.has_clean_loss and edit.tile > 0
