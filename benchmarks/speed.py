@@ -2,14 +2,17 @@
 
 Each side runs in a process of its own. It first does the work on small images, and stops unless
 its outputs or gradients agree with ours. Finished sides are kept in --work, so a run resumes.
+A side is timed only while no other with that --work is running.
 """
 
 import argparse
+import fcntl
 import json
 import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import speed_setup
@@ -56,22 +59,28 @@ def measure(side, work, flags):
     result = flags.work / f"{speed_setup.stem(job)}.json"
     if not result.exists():
         script = {"ours": "ours.py", "imageddpo": "authors.py"}.get(side, "libraries.py")
-        environment = (HUGE_PAGES if side == "ours" else {}) | dict(os.environ)
+        environment = (HUGE_PAGES if side in ("ours", "tuned") else {}) | dict(os.environ)
         if side == "imageddpo":
             environment["PYTHONPATH"] = str(speed_setup.authors_packages(flags.work))
         command = [sys.executable, HERE / "sides" / script, json.dumps(job), result]
-        subprocess.run(command, env=environment, check=True)
+        with speed_setup.turn(flags.work, fcntl.LOCK_SH) as lock:
+            subprocess.run([*command, str(lock)], env=environment, check=True, pass_fds=[lock])
     return json.loads(result.read_text())
 
 
-def rows_for(name, work, peers, flags, rate):
+def rows_for(name, work, peers, flags):
+    def each(sides, work):
+        with ThreadPoolExecutor(len(sides) if flags.together else 1) as pool:
+            return list(pool.map(lambda side: measure(side, work, flags), sides))
+
     # In half precision the peers draw other noise, so the sides are compared in fp32 first.
     check = {"dtype": "float32", "size": work["check_size"], "repeats": 0, "compiles": False}
     check = work if flags.dtype == "float32" else work | check
-    errors = {side: measure(side, check, flags)["disagreement"] for side in ["ours", *peers]}
-    ours = measure("ours", work, flags)
-    for peer in peers:
-        theirs = measure(peer, work, flags)
+    measure("ours", check, flags)
+    errors = [result["disagreement"] for result in each(peers, check)]
+    ours, *others = each(["ours", *peers], work)
+    rate = speed_setup.matrix_rate(flags.work, flags.device, flags.dtype)
+    for peer, theirs, error in zip(peers, others, errors, strict=True):
         label = "channels-last" if peer == "tuned" and flags.quick else peer
         yield {
             "name": f"{name}, against {label}",
@@ -84,7 +93,7 @@ def rows_for(name, work, peers, flags, rate):
             "peer_compile_s": theirs["compile_s"],
             "matrix_share": speed_setup.arithmetic(work, flags) / ours["seconds"] / rate,
             "matrix_gflops": rate / 1e9,
-            "disagreement": errors[peer],
+            "disagreement": error,
             "timed_runs": ours["timed_runs"],
             "work": work | {"device": str(flags.device), "dtype": flags.dtype},
         }
@@ -99,6 +108,7 @@ def main():
     parser.add_argument("--rl-steps", type=int, help="20")
     parser.add_argument("--repeats", type=int, help="3")
     parser.add_argument("--compile", action="store_true", help="compile our side too")
+    parser.add_argument("--together", action="store_true", help="load and compile all at once")
     parser.add_argument("--device", default="auto", type=devices.pick_device)
     parser.add_argument("--precision", default="auto", choices=["auto", "fp32", "bf16"])
     parser.add_argument("--formats", type=Path, help="real configs; by default, built-in shapes")
@@ -112,13 +122,16 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         flags.work = (flags.work or Path(scratch)).resolve()
         flags.cifar = speed_setup.make_models(flags.work, flags.formats, flags.offline)
-        print("timing matrix products", flush=True)
-        rate = speed_setup.matrix_rate(flags.device, dtype)
-        print(f"timed {rate / 1e9:.0f} GFLOP/s", flush=True)
-        for name, (work, peers) in works(flags).items():
-            if any(part in name for part in flags.only):
-                present = [peer for peer in peers if not (flags.offline and peer == "imageddpo")]
-                rows += rows_for(name, work, present, flags, rate)
+        has_authors = not flags.offline or (flags.work / "authors").exists()
+        chosen = [
+            (name, work, present, flags)
+            for name, (work, peers) in works(flags).items()
+            if any(part in name for part in flags.only)
+            if (present := [peer for peer in peers if has_authors or peer != "imageddpo"])
+        ]
+        with ThreadPoolExecutor(len(chosen) if flags.together else 1) as pool:
+            for found in pool.map(lambda each: list(rows_for(*each)), chosen):
+                rows += found
                 if flags.json:
                     write_json(flags.json, rows)
     columns = ["ours_s", "peer_s", "ratio", "peak_mb", "peer_peak_mb", "matrix_share"]

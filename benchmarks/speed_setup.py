@@ -1,5 +1,6 @@
 """For speed.py: full-size models with random weights, the authors' packages, and arithmetic."""
 
+import fcntl
 import json
 import multiprocessing
 import shutil
@@ -7,6 +8,8 @@ import string
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -127,13 +130,23 @@ def make_models(work, formats, offline):
     return str(Path(folder))
 
 
-def matrix_rate(device, dtype):
-    side = 2048 if device.type == "cpu" else 8192
-    matrix, times = torch.randn(side, side, device=device, dtype=dtype), []
-    for _ in range(40):
-        started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        times.append(time.perf_counter() - started)
+@contextmanager
+def turn(work, kind):
+    """A lock that is shared to prepare, and held alone to time. Gives its descriptor."""
+    with open(work / "lock", "w") as file:
+        fcntl.flock(file, kind)
+        yield file.fileno()
+
+
+@cache
+def matrix_rate(work, device, dtype):
+    side, times = 2048 if device.type == "cpu" else 8192, []
+    with turn(work, fcntl.LOCK_EX):
+        matrix = torch.randn(side, side, device=device, dtype=getattr(torch, dtype))
+        for _ in range(40):
+            started = time.perf_counter()
+            (matrix @ matrix)[0, 0].item()
+            times.append(time.perf_counter() - started)
     return 2 * side**3 / min(times)
 
 

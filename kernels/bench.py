@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from ggl.runtime import devices
 from ggl.runtime.files import write_json
 
 
@@ -30,9 +29,8 @@ def read_flags(description: str) -> argparse.Namespace:
 def compiled(function: Callable[..., Any], device: str) -> Callable[..., Any]:
     """On the CPU, trace both directions but generate no code: that takes a slow C++ build."""
     torch.compiler.reset()
-    if device == "cpu":
-        return torch.compile(function, fullgraph=True, backend="aot_eager")
-    return devices.compiled(function)
+    backend = "aot_eager" if device == "cpu" else "inductor"
+    return torch.compile(function, fullgraph=True, dynamic=False, backend=backend)
 
 
 def save(flags: argparse.Namespace, rows: list[dict[str, Any]]) -> None:

@@ -1,5 +1,6 @@
 """What every side does: check, warm up, time. It imports no ggl, whose needs the peers lack."""
 
+import fcntl
 import json
 import resource
 import statistics
@@ -14,6 +15,7 @@ from safetensors.torch import load_file, save_file
 job = SimpleNamespace(**json.loads(sys.argv[1]))
 folder, device, dtype = Path(job.folder), torch.device(job.device), getattr(torch, job.dtype)
 TOLERANCE = 1e-3  # of the error's length over the result's, in fp32
+torch.backends.cudnn.allow_tf32 = False  # or fp32 on a GPU would not be fp32
 
 
 def images(size):
@@ -69,6 +71,7 @@ def run(work, compile_it=None):
         compile_it()
     # The check has warmed an eager CPU up. A compiler or a GPU has to meet the real shapes.
     first = _seconds(work) if job.compiles or device.type != "cpu" else 0
+    fcntl.flock(int(sys.argv[3]), fcntl.LOCK_EX)  # waits until every other side is still
     print("timing", job.side, job.kind, flush=True)
     seconds = statistics.median(_seconds(work) for _ in range(job.repeats))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (sys.platform == "darwin" or 1024)

@@ -149,6 +149,10 @@ def cifar(training):
 
 
 if __name__ == "__main__":
+    if TUNED:
+        from ggl.runtime.devices import keep_freed_memory
+
+        keep_freed_memory()
     if job.kind.startswith("cifar"):
         harness.run(*cifar(training=job.kind == "cifar_step"))
     else:
