@@ -250,6 +250,10 @@ class RlOptions:
     """The most images to show to the classifier and the reward."""
     group: Count = 4
     """Rollouts an image for REINFORCE, in opposite pairs. 1 is the paper's per-step PPO."""
+    rollouts: Count = 1
+    """Under --group 1: compare this many rollouts of each image, in opposite pairs."""
+    min_std: Weight = 0.0
+    """Under --group 1: leave steps with less noise than this out of the loss."""
     exploration: Weight = 0.6
     """How far a rollout strays along each direction, as a share; under --group 1, in pixels."""
     tone_rate: Weight = 3.0
@@ -269,8 +273,9 @@ class RlOptions:
         if self.reward not in REWARDS and not FUNCTION_NAME.fullmatch(self.reward):
             known = ", ".join(REWARDS)
             raise UserError(f"no --reward {self.reward}; use {known} or module:function")
-        if self.group > 1 and self.group % 2:
-            raise UserError(f"--group {self.group} can't be split into pairs; use an even number")
+        for name, count in {"--group": self.group, "--rollouts": self.rollouts}.items():
+            if count > 1 and count % 2:
+                raise UserError(f"{name} {count} can't be split into pairs; use an even number")
         if self.group > 1 and not self.exploration:
             raise UserError("a group's rollouts would all be the same; raise --exploration")
 
@@ -305,7 +310,7 @@ class TrainConfig(FitConfig):
     recipe: Recipe = "restore"
     """Sets the other defaults; see them with --recipe NAME --help."""
     augment: bool = False
-    """Flip and jitter training images."""
+    """Flip and jitter training images; for a restorer under --degrade, zoom too."""
     masks: bool = False
     """Use the data's masks, and learn to suppress the background."""
     anneal: bool = False
@@ -351,7 +356,7 @@ class RlConfig(TrainConfig):
 
     def check(self) -> None:
         super().check()
-        if self.rl.group == 1 and self.optimiser.batch < 2:
+        if self.rl.group == 1 and self.optimiser.batch * self.rl.rollouts < 2:
             raise UserError("PPO compares rollouts with each other; use --batch 2 or more")
 
 

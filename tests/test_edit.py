@@ -100,7 +100,7 @@ def test_only_glasses_that_shrink_an_image_say_so(ggl, ddpm, capsys):
 
 
 def test_export_refuses_glasses_whose_work_is_not_in_a_lora(refused):
-    assert "restorer" in refused("export photos --out lora")
+    assert "restorer" in refused("export photos --out lora --format lora")
     assert not Path("lora").exists()
 
 

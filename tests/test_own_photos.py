@@ -20,6 +20,7 @@ from ggl.cli.flags import read_config
 from ggl.config import RlConfig, SftConfig
 from ggl.data.dataset import Batch, image_tensor
 from ggl.editors.tiled import by_tiles
+from ggl.editors.tiling import Side
 from ggl.evaluation.scoring import Scorer
 from ggl.training import validation, warmup
 from ggl.training.anchors import good_photo
@@ -118,17 +119,17 @@ def test_photos_of_mixed_shapes_give_one_gradient_at_any_micro_batch(photos, tra
 
 def test_few_of_a_large_photos_tiles_carry_a_gradient():
     gain, images = torch.tensor(2.0, requires_grad=True), torch.ones(1, 3, 64, 64)
-    learning = []
+    learning, sides = [], [Side(64, 16, 4)] * 2
 
     def edit(tiles):
         learning.append(torch.is_grad_enabled())
         return gain * tiles
 
-    assert_close(by_tiles(edit, images, (16, 16), 1, 3), 2 * images)
+    assert_close(by_tiles(edit, images, sides, 1, 3), 2 * images)
     assert (len(learning), sum(learning)) == (25, 3)
 
     def gradient(batch, seed):
-        return torch.autograd.grad(by_tiles(edit, images, (16, 16), batch, 3, seed).mean(), gain)[0]
+        return torch.autograd.grad(by_tiles(edit, images, sides, batch, 3, seed).mean(), gain)[0]
 
     assert_close(gradient(1, 0), gradient(8, 0))
     assert_close(

@@ -18,6 +18,7 @@ from ggl.data.degrade import degrade, degrade_each
 from ggl.data.readers.discover import discover
 from ggl.data.tasks import apply_tasks, without_background
 from ggl.editors.tiled import by_tiles
+from ggl.editors.tiling import Side
 from ggl.glasses.file import read_glasses
 from ggl.runtime.seeds import generator
 from ggl.training.crops import random_crops
@@ -34,7 +35,9 @@ def test_tiles_of_a_pointwise_edit_add_up_to_that_edit(shape, batch):
         assert tiles.shape[2:] == (16, 16)
         return tiles**2
 
-    assert_close(by_tiles(square, images, (16, 16), batch), images**2)
+    assert_close(
+        by_tiles(square, images, [Side(max(n, 16), 16, 4) for n in shape], batch), images**2
+    )
     assert max(sizes) <= max(2, batch)
 
 
@@ -42,7 +45,7 @@ def test_tiles_that_disagree_leave_no_seam():
     def shade(tiles):
         return torch.rand(len(tiles), 1, 1, 1).round().expand_as(tiles)
 
-    result = by_tiles(shade, torch.zeros(1, 1, 416, 500), (128, 128), 4)
+    result = by_tiles(shade, torch.zeros(1, 1, 416, 500), [Side(n, 128, 32) for n in (416, 500)], 4)
     assert result.max() - result.min() > 0.99
     assert max(result.diff(dim=dim).abs().max() for dim in (2, 3)) < 0.05
 

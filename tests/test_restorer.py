@@ -1,5 +1,7 @@
 """The restorer, its optimiser and its loss."""
 
+import multiprocessing
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,13 +16,15 @@ from tiny import assert_close
 
 import ggl as library
 from ggl.classifiers.stages import SoftReLU, Stages
+from ggl.data.augment import reframed
 from ggl.data.dataset import Batch
 from ggl.editors.configs import CascadeConfig
 from ggl.editors.editor import Whole
 from ggl.glasses.file import read_glasses
 from ggl.nets.restorer import RestorerNet
 from ggl.priors.loading import PriorFiles
-from ggl.training.crops import RestorerCrops
+from ggl.training import feeding
+from ggl.training.crops import with_variety
 from ggl.training.loop import Loop
 from ggl.training.losses import band_error
 from ggl.training.soap import Soap
@@ -110,6 +114,54 @@ def test_under_a_steady_gradient_soap_steps_along_its_polar_factor():
         weight.data.zero_()
         optimiser.step()
     assert (weight + left @ right).abs().max() < 0.02
+
+
+def test_soap_moves_weights_of_one_shape_as_it_would_each_alone():
+    gradients = torch.randn(12, 3, 5, 4, 3, 3)
+
+    def moved(places):
+        weights = [torch.ones(5, 4, 3, 3, dtype=torch.float64) for _ in places]
+        optimiser = Soap([{"params": weights, "lr": 0.1}], weight_decay=0.1)
+        for update, each in enumerate(gradients):
+            for weight, place in zip(weights, places, strict=True):
+                weight.grad = each[place].double() * (place < 2 or update > 1)  # one starts late
+            optimiser.step()
+        return torch.stack(weights)
+
+    assert_close(moved([0, 1, 2]), torch.cat([moved([place]) for place in range(3)]))
+
+
+def test_reframing_zooms_and_flips_and_keeps_the_picture():
+    ramp = torch.linspace(0.1, 0.9, 52).expand(200, 3, 52, 52)
+    views = reframed(ramp, 40, torch.Generator().manual_seed(0))
+    rise = views[:, 1, 0, -1] - views[:, 1, 0, 0]
+    assert views.shape == (200, 3, 40, 40) and views.diff(dim=2).abs().max() < 1e-5
+    assert 0.35 < (rise > 0).float().mean() < 0.65
+    assert 0.4 < rise.abs().min() < 0.52 and 0.75 < rise.abs().max() < 0.9
+
+
+def test_workers_make_the_same_batches_in_the_same_order(ggl, alone, monkeypatch, metrics):
+    flags = "--degrade all --augment --feature-weight 0 --tile 32 --updates 4 --lr 1e-9"
+    ggl("train-sft", alone, flags, "--out here")
+    monkeypatch.setattr(feeding, "worker_count", lambda batches: 2)
+    ggl("train-sft", alone, flags, "--out forked")
+    assert metrics("forked", "loss") == pytest.approx(metrics("here", "loss"), abs=0.03)
+    assert metrics("forked", "loss") != metrics("here", "loss")  # targets travel as bytes
+    assert not multiprocessing.active_children()
+
+
+def test_a_restorer_and_its_loss_compile(ggl, alone, monkeypatch, metrics):
+    flags, graphs, compile_ = "--degrade noise --tile 32 --updates 2", [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", partial(compile_, backend=backend))
+    for mode in ("off", "on"):
+        ggl("train-sft", alone, flags, f"--compile {mode} --out {mode}")
+    assert len(graphs) == 3  # the restorer, and the stages with and without a gradient
+    assert metrics("on", "loss") == pytest.approx(metrics("off", "loss"), rel=1e-3)
 
 
 def test_the_band_error_ignores_exposure_and_counts_detail_once():
@@ -227,7 +279,7 @@ def test_crops_of_a_photo_hold_no_padding(alone, resnet):
 
 def test_a_few_of_a_restorers_samples_are_plain_scenes_to_leave_alone():
     noisy, clean = torch.rand(2, 300, 3, 16, 16)
-    batch = RestorerCrops(16)(Batch(noisy, torch.zeros(300), list(range(300)), clean), 1.0)
+    batch = with_variety(Batch(noisy, torch.zeros(300), list(range(300)), clean))
     is_plain = (batch.images == batch.targets).flatten(1).all(1)
     assert 0.04 < is_plain.float().mean() < 0.12
     assert_close(

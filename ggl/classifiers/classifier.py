@@ -121,6 +121,8 @@ class Pretrained(Classifier):
 
     def compile_backbone(self, compiler: Compiler) -> None:
         self.run = compiler(self.run)
+        if self.stages:
+            self.stages.compile(compiler)
 
     def soften_gradients(self) -> None:
         self.network = self.stages.network if self.stages else self.network

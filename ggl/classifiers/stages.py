@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
+from ggl.runtime.compiling import Compiler
+
 _SOFTNESS = 0.3  # of a channel's spread
 
 
@@ -41,11 +43,17 @@ class SoftReLU(nn.Module):
         return _SoftBackward.apply(x, self.slope) if x.requires_grad else x.relu_()
 
 
+def _intermediates(network: Any, x: Tensor, count: int) -> list[Tensor]:
+    return network.forward_intermediates(
+        x, indices=list(range(-4, count - 4)), stop_early=True, intermediates_only=True
+    )
+
+
 class Stages:
     """The outputs of a timm network's last four stages, usually at strides 4 to 32."""
 
     def __init__(self, network: nn.Module) -> None:
-        self.original = network
+        self.original, self._run = network, _intermediates
 
     @cached_property
     def network(self) -> Any:
@@ -64,9 +72,10 @@ class Stages:
         return network
 
     def __call__(self, x: Tensor, count: int) -> list[Tensor]:
-        return self.network.forward_intermediates(
-            x, indices=list(range(-4, count - 4)), stop_early=True, intermediates_only=True
-        )
+        return self._run(self.network, x, count)
+
+    def compile(self, compiler: Compiler) -> None:
+        self._run = compiler(_intermediates)
 
 
 def found_stages(modules: Sequence[nn.Module], run: Callable[[], object]) -> list[Tensor]:

@@ -22,7 +22,7 @@ COMMANDS = {
     "evaluate": "measure what glasses do to the classifier's accuracy",
     "edit": "write images as glasses edit them",
     "predict": "classify images, with and without glasses",
-    "export": "write a run's LoRA in the format of diffusers",
+    "export": "write glasses as an ONNX file, or their LoRA for diffusers",
     "sweep": "compare noise strengths, learning rates and guidance on validation data",
     "reproduce": "measure one of the paper's tables, beside its published figures",
     "sample": "generate, inpaint or make illusions with a prior",

@@ -7,13 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ggl.runtime.tracing import is_symbolic, larger
+
 THUMBNAIL = (32, 32)  # the size at which the edit of a tile sees the whole image
 
 
 def resized(images: Tensor, size: Sequence[int]) -> Tensor:
+    if is_symbolic(*images.shape[2:], *size):
+        return F.interpolate(images, size, mode="bilinear", antialias=True)  # right for any size
     if tuple(images.shape[2:]) == tuple(size):
         return images
     shrinks = any(new < old for new, old in zip(size, images.shape[2:], strict=True))
+    if shrinks and size[1] == 1:  # in its other layout, PyTorch antialiases one column wrongly
+        images = images.contiguous(memory_format=torch.channels_last)
     return F.interpolate(images, size, mode="bilinear", antialias=shrinks)
 
 
@@ -28,8 +34,12 @@ def blurred(images: Tensor, sigma: float) -> Tensor:
 
 def padded(images: Tensor, shape: Sequence[int]) -> Tensor:
     """At least this high and wide, by repeating the last row and column."""
-    below, right = (max(0, new - old) for new, old in zip(shape, images.shape[2:], strict=True))
-    return F.pad(images, (0, right, 0, below), mode="replicate") if below or right else images
+    below, right = (
+        larger(old, new) - old for new, old in zip(shape, images.shape[2:], strict=True)
+    )
+    if is_symbolic(below, right) or below or right:
+        return F.pad(images, (0, right, 0, below), mode="replicate")
+    return images
 
 
 def convolved(images: Tensor, kernels: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ def _trail(draws: Draws, length: Tensor, bend: Tensor | float = 0.0) -> Tensor:
     radius = min(math.ceil(4 * draws.unit), min(draws.height, draws.width) - 1)
     time = torch.linspace(0, 1, _PATH_POINTS, device=draws.device)[:, None]
     since = time - draws.chance(0.5) * draws.uniform(0, 0.5)  # when the image is where it belongs
+    length = torch.where(draws.chance(0.5), length, -length)
     path = draws.rotated(length * draws.unit * since, length * draws.unit * bend * since**2)
     dwell = torch.exp(-draws.uniform(0, 4) * since.abs() ** draws.uniform(1, 2))
     taps = torch.arange(-radius, radius + 1, device=draws.device)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from ggl.data.dataset import as_pixels, content_id
 from ggl.runtime.seeds import generator
 
 
@@ -17,3 +18,15 @@ class Noise:
     def __call__(self, like: Tensor) -> Tensor:
         draws = [torch.randn(like.shape[1:], generator=stream) for stream in self.streams]
         return torch.stack(draws).to(like.device)
+
+
+class ContentNoise:
+    """Keyed by each image's pixels. Most editors draw none, so they are hashed only on demand."""
+
+    def __init__(self, images: Tensor) -> None:
+        self.images = images
+        self.noise: Noise | None = None
+
+    def __call__(self, like: Tensor) -> Tensor:
+        self.noise = self.noise or Noise(0, map(content_id, as_pixels(self.images)))
+        return self.noise(like)

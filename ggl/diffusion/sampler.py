@@ -27,11 +27,11 @@ def step_distribution(
     t: Tensor,
     t_next: Tensor,
     eta: float,
-    min_std: float = 0.0,
+    std_floor: float = 0.0,
 ) -> Gaussian:
-    """Where one step may land. `min_std` lets PPO explore on a step that has no noise."""
+    """Where one step may land. `std_floor` lets PPO explore on a step that has no noise."""
     mean, std = schedule.transition(x, eps_fn(x, t), t, t_next, eta)
-    return Gaussian(mean, std.clamp(min=min_std))
+    return Gaussian(mean, std.clamp(min=std_floor))
 
 
 def sample(
@@ -41,13 +41,13 @@ def sample(
     times: Tensor,
     eta: float,
     noise: Callable[[Tensor], Tensor],
-    min_std: float = 0.0,
+    std_floor: float = 0.0,
     project: Project | None = None,
 ) -> Iterator[Step]:
     """Walk x through `times`. The caller's gradient mode applies to each step as it is drawn."""
     for t, t_next in pairwise(times):
-        distribution = step_distribution(eps_fn, schedule, x, t, t_next, eta, min_std)
-        x_next = distribution.sample(noise(x)) if eta or min_std else distribution.mean
+        distribution = step_distribution(eps_fn, schedule, x, t, t_next, eta, std_floor)
+        x_next = distribution.sample(noise(x)) if eta or std_floor else distribution.mean
         x_next = project(x_next, t_next) if project else x_next
         yield Step(x, t, t_next, x_next, distribution)
         x = x_next

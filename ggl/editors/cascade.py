@@ -9,6 +9,7 @@ from ggl.editors.editor import Context
 from ggl.editors.gains import Gains
 from ggl.nets.restorer import RestorerNet
 from ggl.priors.loading import Prior
+from ggl.runtime.tracing import larger, smaller
 
 PRIOR_FROM = 0.9  # of training; the restorer needs many samples, and the prior makes each slow
 
@@ -30,5 +31,5 @@ class Cascade(Denoise):
 
     def tile_shape(self, height: int, width: int) -> tuple[int, int]:
         """Smaller for a small image, since the restorer would take wide padding for blur."""
-        side = min(self.config.tile, max(self.config.size, min(height, width)))
+        side = smaller(self.config.tile, larger(self.config.size, smaller(height, width)))
         return side, side

@@ -55,7 +55,7 @@ class DiffusionEditor(Editor):
         count = len(self.times) - 1
         if count == 0:  # strength 0
             return images
-        start, eps_fn = self.start(images, context), self.eps_fn(len(images), context)
+        start, eps_fn = self.start(images, context), self.eps_fn(images.shape[0], context)
         schedule, tracking = self.prior.schedule, torch.is_grad_enabled()
         steps = sample(eps_fn, schedule, start.x, self.times, self.config.eta, context.noise)
         for remaining in range(count, 0, -1):
@@ -77,10 +77,10 @@ class DiffusionEditor(Editor):
     def eps_fn(self, count: int, context: Context) -> EpsFn:
         """The noise predictor for `count` images, guided by their prompts."""
         text, device = self.prior.text, self.prior.device
-        prompts = context.prompts or [self.config.prompt] * count
+        prompts = context.prompts or [self.config.prompt]
         guidance = self.config.guidance if context.guidance is None else context.guidance
-        empty = text([""] * count, device) if text else None
-        given = text(prompts, device) if text and any(prompts) else None
+        empty = text([""], device).expand(count, -1, -1) if text else None
+        given = text(prompts, device).expand(count, -1, -1) if text and any(prompts) else None
         return guided(self._predict_noise, given, empty, guidance)
 
     def _predict_noise(self, x: Tensor, t: Tensor, text: Tensor | None) -> Tensor:

@@ -11,6 +11,7 @@ from ggl.priors import lora
 from ggl.runtime.archive import check_tensors
 from ggl.runtime.compiling import Compiler
 from ggl.runtime.errors import UserError
+from ggl.runtime.tracing import is_being_traced
 
 
 class Whole(NamedTuple):
@@ -57,6 +58,10 @@ class Editor(nn.Module):
         """Of the tiles of an image of this shape. An image smaller than a tile is padded."""
         return self.config.tile, self.config.tile
 
+    def overlap(self, side: int) -> int:
+        """The least that neighbouring tiles of this side share."""
+        return side // 4
+
     def compile_networks(self, compiler: Compiler) -> None:
         raise NotImplementedError
 
@@ -82,7 +87,7 @@ class Editor(nn.Module):
 
 def finite_image(output: Tensor) -> Tensor:
     """An editor's output in [0, 1]. Whatever is written or scored has passed this check."""
-    if not output.isfinite().all():
+    if not is_being_traced() and not output.isfinite().all():
         raise UserError(
             "the edit of an image is not finite; try --precision fp32, or other glasses"
         )

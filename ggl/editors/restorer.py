@@ -7,10 +7,12 @@ from torch import Tensor
 
 from ggl.editors.configs import RestorerConfig
 from ggl.editors.editor import Context, Editor
-from ggl.nets.restorer import RestorerNet
+from ggl.editors.tiling import Side
+from ggl.nets.restorer import MULTIPLE, RestorerNet
 from ggl.runtime.compiling import Compiler
+from ggl.runtime.tracing import ceil_div, larger, smaller
 
-_STRETCH = 1.5
+_WIDEST, _OVERLAPS = 2, 7  # a tile is up to twice --tile wide, and shares a seventh of --tile
 
 
 class Restorer(Editor):
@@ -24,10 +26,18 @@ class Restorer(Editor):
         return self.run(images, context.whole_of(images).thumbnail, self.dtype)
 
     def tile_shape(self, height: int, width: int) -> tuple[int, int]:
-        """A side a little over a tile stays whole, since two tiles would nearly double the work."""
-        tile = self.config.tile
-        height, width = (side if side <= _STRETCH * tile else tile for side in (height, width))
-        return height, width
+        """As few tiles as may be, and no wider than needed: what they share is edited twice."""
+        shared, widest = self.overlap(0), _WIDEST * self.config.tile
+
+        def fitted(length: int) -> int:
+            tiles = Side(larger(length, widest), widest, shared).tiles
+            side = MULTIPLE * ceil_div(length + (tiles - 1) * shared, tiles * MULTIPLE)
+            return smaller(length, side)
+
+        return fitted(height), fitted(width)
+
+    def overlap(self, side: int) -> int:
+        return self.config.tile // _OVERLAPS
 
     def compile_networks(self, compiler: Compiler) -> None:
         self.run = compiler(self.restorer.forward)

@@ -1,45 +1,30 @@
 """Any editor, on an image of any size, in overlapping tiles and bounded memory."""
 
-import math
 from collections.abc import Callable
-from itertools import groupby, islice, pairwise, product
+from itertools import pairwise, product
 from random import Random
 
 import torch
 from PIL import Image
 from torch import Tensor
 
-from ggl.data.dataset import as_pixels, content_id, image_tensor
+from ggl.data.dataset import as_pixels, image_tensor
 from ggl.data.filters import THUMBNAIL, padded, resized
-from ggl.diffusion.noise import Noise
+from ggl.diffusion.noise import ContentNoise
 from ggl.editors.editor import Context, Editor, Whole, finite_image
+from ggl.editors.tiling import Side
 from ggl.runtime.compiling import Compiler
 from ggl.runtime.devices import micro_batch_for
+from ggl.runtime.tracing import larger
 
-_OVERLAP = 0.25  # the least share of a tile's side that its neighbour covers too
 _LEARNING_SIDE = 256  # the tiles of a photo that carry a gradient cost a prior's pass at this side
 _FEWEST_LEARNING = 4
-
-
-def _starts(length: int, tile: int) -> list[int]:
-    gaps = math.ceil((length - tile) / (tile * (1 - _OVERLAP)))
-    return [i * (length - tile) // max(1, gaps) for i in range(gaps + 1)]
-
-
-def _fades(length: int, tile: int) -> dict[int, Tensor]:
-    """Each tile's weights along one axis, by its start. At every pixel they add up to 1."""
-    from_edge = torch.minimum(torch.arange(tile), torch.arange(tile).flip(0)) + 0.5
-    fade = (math.pi / 2 * (from_edge / (tile * _OVERLAP)).clamp(max=1)).sin() ** 2
-    starts, total = _starts(length, tile), torch.zeros(length)
-    for start in starts:
-        total[start : start + tile] += fade
-    return {start: fade / total[start : start + tile] for start in starts}
 
 
 def by_tiles(
     edit: Callable[[Tensor], Tensor],
     images: Tensor,
-    shape: tuple[int, int],
+    sides: tuple[Side, Side],
     batch: int,
     most_learning: int | None = None,
     seed: int = 0,
@@ -49,33 +34,33 @@ def by_tiles(
     To bound memory, only `most_learning` of a photo's tiles, picked by `seed`, carry a gradient.
     It is scaled up to stand for them all.
     """
-    whole, (height, width) = padded(images, shape), shape
-    rows, columns = _fades(whole.shape[2], height), _fades(whole.shape[3], width)
-    corners, together = list(product(rows, columns)), max(1, batch // len(images))
-    learning = set(corners)
-    if most_learning and most_learning < len(corners) and not images.requires_grad:
-        learning = set(Random(seed).sample(corners, most_learning))
-    scale, result, with_gradient = len(corners) / len(learning), torch.zeros_like(whole), []
+    down, across = sides
+    whole, count = padded(images, (down.length, across.length)), images.shape[0]
+    cells = list(product(range(down.tiles), range(across.tiles)))
+    if len(cells) == 1:
+        return edit(whole)[..., : images.shape[2], : images.shape[3]]
+    rows, columns = (side.fades().to(images) for side in sides)
+    result, together = torch.zeros_like(whole), max(1, batch // count)
 
-    def add(corner: tuple[int, int], tile: Tensor) -> None:
-        y, x = corner
-        result[..., y : y + height, x : x + width] += (rows[y][:, None] * columns[x]).to(
-            tile
-        ) * tile
+    def window(image: Tensor, cell: tuple[int, int]) -> Tensor:
+        y, x = down.start(cell[0]), across.start(cell[1])
+        return image[..., y : y + down.tile, x : x + across.tile]
 
-    needs_gradient = torch.is_grad_enabled()
-    for learns, run in groupby(corners, lambda corner: needs_gradient and corner in learning):
-        while chosen := list(islice(run, together)):
-            tiles = torch.cat([whole[..., y : y + height, x : x + width] for y, x in chosen])
-            with torch.set_grad_enabled(learns):
-                edited = edit(tiles).split(len(images))
-            for corner, tile in zip(chosen, edited, strict=True):
-                if learns:
-                    with_gradient.append((corner, tile.detach().lerp(tile, scale)))
-                else:
-                    add(corner, tile)
-    for corner, tile in with_gradient:  # last, since backward copies the photo for each later sum
-        add(corner, tile)
+    def add(chosen: list[tuple[int, int]], scale: float = 1) -> None:
+        for first in range(0, len(chosen), together):
+            group = chosen[first : first + together]
+            edited = edit(torch.cat([window(whole, cell) for cell in group]))
+            edited = edited if scale == 1 else edited.detach().lerp(edited, scale)
+            for cell, tile in zip(group, edited.split(count), strict=True):
+                window(result, cell).addcmul_(tile, rows[cell[0], :, None] * columns[cell[1]])
+
+    if most_learning and most_learning < len(cells):
+        learning = Random(seed).sample(cells, most_learning)
+        with torch.no_grad():  # first, since backward copies the photo for each later sum
+            add([cell for cell in cells if cell not in learning])
+        add(learning, len(cells) / most_learning)
+    else:
+        add(cells)
     return result[..., : images.shape[2], : images.shape[3]]
 
 
@@ -98,14 +83,23 @@ class Tiled(Editor):
         super().__init__()
         self.editor, self.config = editor, editor.config
 
+    def sides(self, height: int, width: int) -> tuple[Side, Side]:
+        down, across = (
+            Side(larger(length, tile), tile, self.editor.overlap(tile))
+            for length, tile in zip(
+                (height, width), self.editor.tile_shape(height, width), strict=True
+            )
+        )
+        return down, across
+
     def forward(self, images: Tensor, context: Context) -> Tensor:
-        whole, count = context.whole_of(images), len(images)
+        whole, count = context.whole_of(images), images.shape[0]
 
         def noise(like: Tensor) -> Tensor:  # each tile draws from its own image's stream
             return torch.cat([context.noise(part) for part in like.split(count)])
 
         def edit_tiles(tiles: Tensor) -> Tensor:
-            repeats = len(tiles) // count
+            repeats = tiles.shape[0] // count
             for_tiles = context._replace(
                 noise=noise,
                 prompts=context.prompts and context.prompts * repeats,
@@ -113,23 +107,26 @@ class Tiled(Editor):
             )
             return self.editor(tiles, for_tiles)
 
-        shape = self.editor.tile_shape(*images.shape[2:])
-        cost = self.config.cost_side(max(shape))
+        sides = self.sides(*images.shape[2:])
+        cost = self.config.cost_side(max(sides[0].tile, sides[1].tile))
         batch = micro_batch_for(images.device, cost, training=True)
+        if not torch.is_grad_enabled() or images.requires_grad:
+            return by_tiles(edit_tiles, images, sides, batch)
         learning = max(_FEWEST_LEARNING, _LEARNING_SIDE**2 // cost**2)
-        return by_tiles(edit_tiles, images, shape, batch, learning, hash(context.progress))
+        return by_tiles(edit_tiles, images, sides, batch, learning, hash(context.progress))
 
     @torch.no_grad()
     def edit_in_strips(self, picture: Image.Image, device: torch.device) -> None:
         """Edit an RGB picture in place, with only one row of tiles at a time held as floats."""
         width, height = picture.size
         side = min(height, self.editor.tile_shape(height, width)[0])
+        down = Side(height, side, self.editor.overlap(side))
         whole = Whole(*(x.to(device) for x in _whole_of(picture, side)))
-        fades = _fades(height, side)
+        fades = {down.start(index): fade for index, fade in enumerate(down.fades())}
         overlap = torch.zeros(3, 0, width, device=device)  # what earlier strips add to this one
         for top, below in pairwise([*fades, height]):
             strip = _rows(picture, top, side).to(device)
-            context = Context(Noise(0, [content_id(as_pixels(strip))]), whole=whole)
+            context = Context(ContentNoise(strip[None]), whole=whole)
             strip = self(strip[None], context)[0].mul_(fades[top][:, None].to(device))
             strip[:, : overlap.shape[1]] += overlap
             overlap = strip[:, below - top :].clone()

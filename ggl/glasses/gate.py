@@ -10,6 +10,12 @@ from ggl.runtime.records import Share
 
 _THRESHOLDS = (0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 _WEIGHTS = (0.5, 0.65, 0.8)
+# For a program that has the logits of the original and of the edited image, and no ggl.
+RULES = {
+    "always": "edited",
+    "gate": "edited if max(softmax(original)) < policy_value else original",
+    "fuse": "(1 - policy_value) * original + policy_value * edited",
+}
 
 
 @dataclass(frozen=True)

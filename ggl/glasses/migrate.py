@@ -19,7 +19,7 @@ _ADDED_OPTIONS: dict[int, Json] = {
     | {"pixel_weight": 0.0, "kl_weight": 0.0, "tone_rate": 3.0},
     3: {"lens": False},
     4: {"editor": None, "method": None, "warmup": 20, "lr_decay": True}
-    | {"class_outputs": None, "score_among": None}
+    | {"class_outputs": None, "score_among": None, "rollouts": 1, "min_std": 0.0}
     | {"bit_depth": None, "group_copies": False, "clean": None, "anchor_weight": 20.0},
 }
 # Before format 4, all of an editor's own networks were parts of one module, the tone.

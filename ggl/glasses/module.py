@@ -15,10 +15,10 @@ from ggl.classifiers.classifier import Classifier, load_classifier
 from ggl.classifiers.outputs import Outputs
 from ggl.classifiers.spec import ClassifierSpec, own_name
 from ggl.config import ClassifierOptions, EditorOptions
-from ggl.data.dataset import as_pixels, content_id, image_tensor
+from ggl.data.dataset import as_pixels, image_tensor
 from ggl.data.filters import resized
 from ggl.data.images import squashed, upright
-from ggl.diffusion.noise import Noise
+from ggl.diffusion.noise import ContentNoise
 from ggl.editors.choice import load_size, unused_flags, with_flags
 from ggl.editors.editor import Context, Editor
 from ggl.editors.tiled import Tiled
@@ -28,13 +28,14 @@ from ggl.glasses.gate import Gate
 from ggl.runtime import devices
 from ggl.runtime.errors import ImageError, UserError
 from ggl.runtime.records import refuse_unused
+from ggl.runtime.tracing import is_being_traced
 
-Images = Tensor | Image.Image | Sequence[Image.Image]
+Images = Tensor | np.ndarray | Image.Image | Sequence[Image.Image]
 _LARGE = 2**22  # pixels, above which a picture is never held whole as floats
 
 
 class _Parts(NamedTuple):
-    """Held outside the module tree, so that an optimiser, .train() and .to() leave them alone."""
+    """Held outside the module tree, where an optimiser and a state dict won't find them."""
 
     file: GlassesFile
     network: Callable[..., Any] | None
@@ -44,7 +45,8 @@ class _Parts(NamedTuple):
 class Glasses(nn.Module):
     """Edits images, and returns them with the same size and type. It has nothing to train.
 
-    Takes floats [B, 3, H, W] or [3, H, W] in [0, 1], a PIL image, or a list of PIL images.
+    Takes floats [B, 3, H, W] or [3, H, W] in [0, 1], a PIL image, a list of PIL images, or RGB
+    frames as a uint8 array [H, W, 3] or [B, H, W, 3].
     If validation rejected the edit (the policy `never`), they come back as they are.
     """
 
@@ -64,6 +66,16 @@ class Glasses(nn.Module):
         """The prior is loaded again by name, and not copied into the pickle."""
         return Glasses, (self._parts.file, self.device, self.dtype, self._parts.network)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Glasses":
+        """What .to(), .cuda() and .half() call. The networks are built again from the file."""
+        like = fn(torch.empty(0, device=self.device, dtype=self.dtype))
+        dtype = torch.float32 if like.dtype == torch.float64 else like.dtype
+        if (like.device, dtype) != (self.device, self.dtype):
+            self._parts = self._parts._replace(editor=self._parts.file.editor(like.device, dtype))
+            self.device, self.dtype = like.device, dtype
+            vars(self).pop("_classifier", None)
+        return self
+
     @property
     def editor(self) -> Editor:
         return self._parts.editor
@@ -74,6 +86,8 @@ class Glasses(nn.Module):
             raise ImageError(f"expected float images [B, 3, H, W], not {found}")
         if 0 in images.shape[2:]:
             raise ImageError(f"expected images with pixels, not {list(images.shape)}")
+        if is_being_traced():
+            return (images.to(self.device, torch.float32),)
         if len(images) and not (images.min() > -0.01 and images.max() < 1.01):
             raise ImageError("expected values in [0, 1]; edit images before normalising them")
         side = self.config.cost_side(max(images.shape[2:]))
@@ -86,7 +100,7 @@ class Glasses(nn.Module):
             return images
         edited = []
         for part in parts:
-            context = Context(Noise(0, map(content_id, as_pixels(part))))
+            context = Context(ContentNoise(part))
             with torch.set_grad_enabled(torch.is_grad_enabled() and images.requires_grad):
                 edited.append(self.editor.edit(part, context))
         return torch.cat(edited).to(images)
@@ -116,6 +130,8 @@ class Glasses(nn.Module):
     @overload
     def forward(self, images: Tensor) -> Tensor: ...
     @overload
+    def forward(self, images: np.ndarray) -> np.ndarray: ...
+    @overload
     def forward(self, images: Image.Image) -> Image.Image: ...
     @overload
     def forward(self, images: Sequence[Image.Image]) -> list[Image.Image]: ...
@@ -125,6 +141,8 @@ class Glasses(nn.Module):
             return self._edit(images[None])[0] if images.ndim == 3 else self._edit(images)
         edited = [Image.fromarray(np.asarray(picture)) for picture in _pictures(images)]  # copies
         self.edit_in_place(edited)
+        if isinstance(images, np.ndarray):
+            return np.array([np.asarray(each) for each in edited], np.uint8).reshape(images.shape)
         return edited[0] if isinstance(images, Image.Image) else edited
 
     @cached_property
@@ -178,11 +196,35 @@ class Glasses(nn.Module):
         both = self._classified(images, original_too=True)
         return both[:, 0], both[:, 1]
 
+    def wrap(self, classifier: str | Callable[..., Any]) -> "Wrapped":
+        """`classifier` behind these glasses and their policy, as `evaluate` scores it."""
+        return Wrapped(_for_classifier(self._parts.file, classifier, self.device, self.dtype))
+
+
+class Wrapped(nn.Module):
+    """A classifier behind its glasses: images to logits, under the run's policy."""
+
+    def __init__(self, glasses: Glasses) -> None:
+        super().__init__()
+        self.glasses = glasses
+
+    def forward(self, images: Images) -> Tensor:
+        return self.glasses.classify(images)
+
 
 def _pictures(images: Images) -> list[Image.Image]:
+    if isinstance(images, np.ndarray):
+        if images.dtype != np.uint8 or images.ndim not in (3, 4) or images.shape[-1] != 3:
+            given = f"{images.dtype} {list(images.shape)}"
+            raise ImageError(f"expected uint8 RGB frames [H, W, 3] or [B, H, W, 3], not {given}")
+        if 0 in images.shape[-3:]:
+            raise ImageError(f"expected images with pixels, not {list(images.shape)}")
+        return [Image.fromarray(frame) for frame in (images if images.ndim == 4 else [images])]
     found: list[Any] = list(images) if isinstance(images, list | tuple) else [images]
     if others := [image for image in found if not isinstance(image, Image.Image)]:
-        raise ImageError(f"expected a tensor or PIL images, not {type(others[0]).__name__}")
+        raise ImageError(
+            f"expected a tensor, an array or PIL images, not {type(others[0]).__name__}"
+        )
     return [upright(image) for image in found]
 
 
@@ -196,6 +238,17 @@ def _other_classifier(
     if spec.is_users_code and not spec.from_file and not (own and own.is_users_code):
         return replace(spec, classes=[], run_classes=tuple(classes))  # its outputs keep their order
     return spec
+
+
+def _for_classifier(
+    file: GlassesFile,
+    classifier: str | Callable[..., Any] | None,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Glasses:
+    if classifier is not None:
+        file = replace(file, classifier=_other_classifier(classifier, file.classifier))
+    return Glasses(file, device, dtype, classifier if callable(classifier) else None)
 
 
 def load(
@@ -218,7 +271,4 @@ def load(
     refuse_unused(options, EditorOptions(), unused_flags([file.config], options))
     file = replace(file, config=with_flags(file.config, options))
     file = replace(file, gate=Gate(policy)) if policy else file
-    if classifier is not None:
-        file = replace(file, classifier=_other_classifier(classifier, file.classifier))
-    network = classifier if callable(classifier) else None
-    return Glasses(file, chosen, dtype or devices.pick_dtype(chosen), network)
+    return _for_classifier(file, classifier, chosen, dtype or devices.pick_dtype(chosen))

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ggl.data.filters import resized
+from ggl.data.filters import padded, resized
+from ggl.runtime.tracing import ceil_div
 
 _WIDTHS = (32, 64, 96, 128)  # at 1/2 to 1/16 of the image's size
 _CONTEXT = 64
@@ -19,7 +20,7 @@ _LARGEST_INPUT = 16  # in spreads from the mean
 # Those of photos stay well below these.
 _LARGEST_FEATURE, _LARGEST_CONTEXT = 64, 16
 _CONDITIONED_LEVEL = 2
-_MULTIPLE = 2 ** len(_WIDTHS)
+MULTIPLE = 2 ** len(_WIDTHS)
 
 
 def _conv(inputs: int, outputs: int, side: int) -> nn.Conv2d:
@@ -76,7 +77,8 @@ class RestorerNet(nn.Module):
         self, inputs: list[Tensor], statistics: Tensor, condition: Tensor | None
     ) -> tuple[list[Tensor], Tensor]:
         """What to add at each level, coarsest first; and each tile's gain, offset and amount."""
-        context, skips = F.silu(self.context(statistics)), list[Tensor]()
+        context = F.silu(self.context(statistics))
+        skips: list[Tensor] = []
         for level, x in enumerate(inputs):
             h = self.read[level](_packed(x))
             if level:
@@ -104,8 +106,8 @@ class RestorerNet(nn.Module):
         spread = (thumbnails - mean).square().mean((1, 2, 3), keepdim=True).sqrt() + 0.005
         # A fine pattern vanishes from a thumbnail, and would be divided by almost nothing.
         spread = spread.maximum((tiles - mean).abs().amax((1, 2, 3), keepdim=True) / _LARGEST_INPUT)
-        margins = (0, -width % _MULTIPLE, 0, -height % _MULTIPLE)
-        levels = [F.pad((tiles - mean) / spread, margins, mode="replicate")]
+        shape = [MULTIPLE * ceil_div(side, MULTIPLE) for side in (height, width)]
+        levels = [padded((tiles - mean) / spread, shape)]
         for _ in _WIDTHS:
             levels.append(resized(levels[-1], [side // 2 for side in levels[-1].shape[2:]]))
         bands = [fine - resized(coarse, fine.shape[2:]) for fine, coarse in pairwise(levels)]

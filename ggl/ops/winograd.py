@@ -21,6 +21,8 @@ _STRIP_TILES, _BLOCK_WEIGHTS = 256, 2**16  # so that what is transformed stays i
 
 def pays(x: Tensor, weight: Tensor) -> bool:
     """Only an fp32 CPU is so short of multipliers. Half precision would also round too much."""
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():  # others lack our operator
+        return False
     tiles = x.shape[0] * (x.shape[2] // TILE) * (x.shape[3] // TILE)
     is_large = min(weight.shape[:2]) >= _FEWEST_CHANNELS and tiles >= _FEWEST_TILES
     is_fp32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")

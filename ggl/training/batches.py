@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ggl.config import DamageOptions, DataOptions
-from ggl.data.augment import flip_and_jitter
+from ggl.data.augment import flip_and_jitter, reframed
 from ggl.data.copies import Seen, merged
 from ggl.data.dataset import Batch, Dataset
 from ggl.data.degrade import CLEAN_SHARE, degrade
@@ -17,6 +17,7 @@ from ggl.data.tasks import apply_tasks, background, without_background
 from ggl.runtime import distributed
 from ggl.runtime.console import say
 from ggl.runtime.seeds import digest, generator
+from ggl.training.crops import with_variety
 from ggl.training.objective import UpdateBatch
 
 
@@ -50,6 +51,10 @@ class Batches:
     damage: DamageOptions
     augment: bool = False
     masks: bool = False
+    varied: bool = False  # for a restorer that has clean targets
+    frame: int | None = (
+        None  # the side at which to augment by `reframed`, in place of the paper's way
+    )
 
     def __call__(self, update: int) -> UpdateBatch:
         draws = range(update * self.size, (update + 1) * self.size)
@@ -57,13 +62,15 @@ class Batches:
         # An image gets new noise each time that it is drawn.
         ids = [digest(self.loader.data.ids[i], n) for i, n in zip(indices, draws, strict=True)]
         if isinstance(self.loader, OwnSizeLoader):
-            return _Photos(self.loader, indices, ids, self.augment)
+            return _Photos(self.loader, indices, ids, self.augment, self.varied)
         batch, source = (
             self.loader(indices)._replace(ids=ids),
             generator("batch", self.seed, update),
         )
         masks = self.loader.masks(indices) if self.masks else None
-        if self.augment:
+        if self.frame:
+            batch = batch._replace(images=reframed(batch.images, self.frame, source))
+        elif self.augment:
             batch, masks = flip_and_jitter(batch, masks, source)
 
         kinds, known = self.damage.degrade, None
@@ -78,7 +85,8 @@ class Batches:
             targets = without_background(clean, masks)
         if kinds:
             images = degrade(images, kinds, source, CLEAN_SHARE)
-        return batch._replace(images=images, targets=targets, known=known)
+        batch = batch._replace(images=images, targets=targets, known=known)
+        return with_variety(batch) if self.varied else batch
 
 
 @dataclass
@@ -89,6 +97,7 @@ class _Photos:
     indices: list[int]
     ids: list[int]
     augment: bool
+    varied: bool
 
     def own_parts(self, size: int) -> Iterator[Batch]:
         places = distributed.share(range(len(self.ids)))
@@ -97,4 +106,5 @@ class _Photos:
 
     def _drawn(self, photo: Batch, place: int) -> Batch:
         photo, source = photo._replace(ids=[self.ids[place]]), generator("flip", self.ids[place])
-        return flip_and_jitter(photo, None, source)[0] if self.augment else photo
+        photo = flip_and_jitter(photo, None, source)[0] if self.augment else photo
+        return with_variety(photo) if self.varied else photo

@@ -12,11 +12,14 @@ from ggl.data.plain_scenes import plain_scene
 from ggl.runtime.seeds import generator
 
 _SMALL_UNTIL = 0.6  # of the run
+_AMPLE_BATCH = 32
 _PLAIN_SHARE = 0.08
 
 
 def random_crops(images: Tensor, shape: Sequence[int], ids: Sequence[int]) -> Tensor:
     """One crop of each image, at a place that depends on its id alone."""
+    if images.shape[2:] == tuple(shape):
+        return images
     crops, (height, width) = [], shape
     for image, image_id in zip(padded(images, shape), ids, strict=True):
         source = generator("crop", image_id)
@@ -29,29 +32,28 @@ def random_crops(images: Tensor, shape: Sequence[int], ids: Sequence[int]) -> Te
 @dataclass(frozen=True)
 class Crops:
     side: int
+    small_until: float = 0.0  # the share of the run for which they are half as wide
+
+    @staticmethod
+    def for_restorer(side: int, batch: int) -> "Crops":
+        """A whole network needs many samples, so a small batch is of cheap ones at first."""
+        return Crops(side, _SMALL_UNTIL * (batch < _AMPLE_BATCH))
 
     def __call__(self, batch: Batch, progress: float) -> Batch:
         assert batch.targets is not None
-        shape = self.side, self.side
+        shape = [self.side // 2 if progress < self.small_until else self.side] * 2
         images, targets = (random_crops(x, shape, batch.ids) for x in (batch.images, batch.targets))
         return batch._replace(images=images, targets=targets, uncropped=batch.images)
 
 
-class RestorerCrops(Crops):
-    """A whole network needs many samples, so it gets half-size ones at first.
-
-    A few are plain scenes, which it must leave as they are.
-    """
-
-    def __call__(self, batch: Batch, progress: float) -> Batch:
-        assert batch.targets is not None
-        images, targets = batch.images.clone(), batch.targets.clone()
-        for index, image_id in enumerate(batch.ids):
-            source = generator("plain", image_id)
-            if torch.rand((), generator=source) < _PLAIN_SHARE:
-                images[index] = targets[index] = plain_scene(images[index, None], source)[0]
-            elif image_id % 2 and images.shape[2] == images.shape[3]:
-                # Transposing gives more variety from few photos.
-                images[index], targets[index] = batch.images[index].mT, batch.targets[index].mT
-        side = self.side // 2 if progress < _SMALL_UNTIL else self.side
-        return Crops(side)(batch._replace(images=images, targets=targets), progress)
+def with_variety(batch: Batch) -> Batch:
+    """For a restorer: half are transposed, and a few give way to plain scenes, to leave alone."""
+    assert batch.targets is not None
+    images, targets = batch.images.clone(), batch.targets.clone()
+    for index, image_id in enumerate(batch.ids):
+        source = generator("plain", image_id)
+        if torch.rand((), generator=source) < _PLAIN_SHARE:
+            images[index] = targets[index] = plain_scene(images[index, None], source)[0]
+        elif image_id % 2 and images.shape[2] == images.shape[3]:
+            images[index], targets[index] = batch.images[index].mT, batch.targets[index].mT
+    return batch._replace(images=images, targets=targets)

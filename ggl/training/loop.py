@@ -3,22 +3,22 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ggl.config import RunOptions
-from ggl.data.loader import ahead
 from ggl.runtime import devices, distributed, runs
 from ggl.runtime.archive import check_tensors
 from ggl.runtime.compiling import Compiler
 from ggl.runtime.console import progress, say
 from ggl.runtime.errors import UserError
+from ggl.training.batches import Batches
 from ggl.training.checkpoint import Checkpoint
+from ggl.training.feeding import feed
 from ggl.training.log import Log
 from ggl.training.objective import Metrics, Objective, Progress, UpdateBatch
 from ggl.training.optimiser import Optimiser
@@ -44,7 +44,7 @@ class Loop:
 
     folder: Path
     options: RunOptions
-    batch: Callable[[int], UpdateBatch]  # by the update's number, so resuming is exact
+    batch: Batches
     updates_per_epoch: float
     objective: Objective
     weights: Mapping[str, Tensor]  # all that training changes
@@ -96,9 +96,10 @@ class Loop:
     def _train(self, log: Log) -> None:
         state, saved_at = self.state, time.monotonic()
         second_update = state.update + 2  # the first one is always slow
-        read = map if self.compiler.device.type == "cpu" else ahead  # a CPU has no core to spare
-        batches = read(self.batch, count(state.update))
-        with progress("training", 1, initial=self.done(), bar_format=_BAR) as bar:
+        with (
+            closing(feed(self.batch, state.update)) as batches,
+            progress("training", 1, initial=self.done(), bar_format=_BAR) as bar,
+        ):
             while (done_before := self.done()) < 1 or state.validated_at < state.update:
                 if done_before < 1:
                     metrics, seconds = self._update(batches)
@@ -215,7 +216,7 @@ class Loop:
 
     def _dry_run(self) -> None:
         """Time a few updates, and say what the whole run would take."""
-        state, batches = self.state, map(self.batch, count())
+        state, batches = self.state, feed(self.batch, 0)
         while state.update < _DRY_UPDATES and self.done() < 1 and state.seconds < _DRY_SECONDS:
             done_before = self.done()
             _, seconds = self._update(batches)

@@ -19,7 +19,8 @@ from ggl.priors import lora
 from ggl.training import losses
 from ggl.training.backprop import Backprop
 from ggl.training.contexts import Contexts
-from ggl.training.crops import Crops, RestorerCrops, random_crops
+from ggl.training.crops import Crops, random_crops
+from ggl.training.grouped_ppo import GroupedPPO
 from ggl.training.objective import Objective
 from ggl.training.ppo import PPO
 from ggl.training.rewards import Reward
@@ -29,15 +30,13 @@ from ggl.training.trajectories import Trajectories
 _CALIBRATION_IMAGES = 8
 
 
-def make_crops(
-    editor: Editor, classifier: Classifier | None, loader: Loader, has_restorer: bool
-) -> Crops:
+def crop_side(editor: Editor, classifier: Classifier | None, loader: Loader) -> int:
     """`classifier` is the one whose stages the loss compares, if it does."""
-    shape = editor.unwrapped.tile_shape(loader.size, loader.size)
+    shape = [min(editor.config.tile, *editor.unwrapped.tile_shape(loader.size, loader.size))] * 2
     if classifier:
         crops = [random_crops(x.images, shape, x.ids) for x in _calibration_images(loader)]
         classifier.maps(torch.cat(crops), len(losses.STAGE_WEIGHTS))
-    return (RestorerCrops if has_restorer else Crops)(shape[0])
+    return shape[0]
 
 
 def soften_gradients(classifier: Classifier, loader: Loader) -> None:
@@ -83,7 +82,7 @@ def make_policy_gradient(
     parts = reward, config.rl, contexts, micro_batch, Trajectories(folder)
     if config.rl.group == 1:
         assert isinstance(editor, DiffusionEditor)
-        return PPO(editor, *parts)
+        return (GroupedPPO if config.rl.rollouts > 1 else PPO)(editor, *parts)
     if isinstance(sampler := editor.unwrapped, DiffusionEditor):
         sampler.recomputes = len(sampler.times) > 2
     kind = Reinforce if config.rl.ppo_epochs == 1 else ReplayedReinforce

@@ -14,8 +14,8 @@ from ggl.config import RlOptions
 from ggl.data.dataset import Batch
 from ggl.diffusion.sampler import EpsFn, step_distribution
 from ggl.diffusion.schedule import Gaussian, Schedule
-from ggl.editors.diffusion import DiffusionEditor
-from ggl.editors.editor import finite_image
+from ggl.editors.diffusion import DiffusionEditor, Start
+from ggl.editors.editor import Context, finite_image
 from ggl.priors import lora
 from ggl.runtime.console import tracked
 from ggl.training.contexts import Contexts
@@ -49,10 +49,10 @@ def clipped_loss(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
     return -torch.minimum(advantages * ratio, advantages * ratio.clamp(1 - clip, 1 + clip))
 
 
-def random_steps(schedule: Schedule, times: Tensor, eta: float, least_std: float) -> list[int]:
-    """A step with no noise has no density, so only these are in the loss."""
-    stds = schedule.std(times[:-1], times[1:], eta).flatten().clamp(min=least_std)
-    return stds.nonzero()[:, 0].tolist()
+def random_steps(schedule: Schedule, times: Tensor, eta: float, options: RlOptions) -> list[int]:
+    """The steps in the loss. One with no noise has no density, and a quiet one drowns the rest."""
+    stds = schedule.std(times[:-1], times[1:], eta).flatten().clamp(min=options.exploration)
+    return ((stds > 0) & (stds >= options.min_std)).nonzero()[:, 0].tolist()
 
 
 @dataclass
@@ -65,11 +65,12 @@ class PPO:
     trajectories: Trajectories
 
     def __post_init__(self) -> None:
-        editor, least_std = self.editor, self.options.exploration
-        self.steps = random_steps(editor.prior.schedule, editor.times, editor.config.eta, least_std)
+        schedule, times = self.editor.prior.schedule, self.editor.times
+        self.steps = random_steps(schedule, times, self.editor.config.eta, self.options)
 
     def update(self, batch: UpdateBatch, progress: Progress, step: Callable[[], None]) -> Metrics:
-        parts, terms = batch.own_parts(self.micro_batch), len(batch.ids) * len(self.steps)
+        parts = batch.own_parts(max(1, self.micro_batch // self.options.rollouts))
+        terms = len(batch.ids) * self.options.rollouts * len(self.steps)
         if self.options.ppo_epochs == 1:  # the same gradient as below, with no replay
             rewards = self.one_pass_gradient(parts, progress, terms)
             step()
@@ -83,7 +84,7 @@ class PPO:
         for epoch in range(self.options.ppo_epochs):
             for rollout in tracked("replays", rollouts):
                 # 2. A rollout's advantage is its reward, standardised over the round.
-                advantages = advantages_of(rollout.rewards, rewards)
+                advantages = self.advantages(rollout, rewards)
                 for index in self.steps:
                     # 3. Replay the step under today's weights, and follow the clipped loss.
                     log_prob = self.replay(rollout, index)
@@ -91,6 +92,14 @@ class PPO:
                     (clipped_loss(ratio, advantages, self.options.clip).sum() / terms).backward()
             step()
         return reward_metrics(rewards) | ratios.metrics()
+
+    def advantages(self, rollout: Rollout, rewards: Tensor) -> Tensor:
+        """`rewards` are the whole round's."""
+        return advantages_of(rollout.rewards, rewards)
+
+    def begin(self, images: Tensor, context: Context) -> tuple[Start, Context]:
+        """Where the rollouts start, and what their steps depend on."""
+        return self.editor.start(images, context), context
 
     def policy(self, eps_fn: EpsFn, x: Tensor, index: int) -> Gaussian:
         """Where step `index` may go from the state `x`."""
@@ -108,8 +117,8 @@ class PPO:
         self, part: Batch, progress: Progress, differentiate_for: Sequence[Tensor] = ()
     ) -> Rollout:
         """The tensors in `differentiate_for` get the gradient of the summed log-probabilities."""
-        editor, context = self.editor, self.contexts(part, progress.share)
-        start, eps_fn = editor.start(part.images, context), editor.eps_fn(len(part.ids), context)
+        start, context = self.begin(part.images, self.contexts(part, progress.share))
+        editor, eps_fn = self.editor, self.editor.eps_fn(len(start.x), context)
         states, log_probs = [start.x], {}
         for index in range(len(editor.times) - 1):
             with torch.set_grad_enabled(bool(differentiate_for) and index in self.steps):
@@ -122,7 +131,7 @@ class PPO:
                         log_prob.sum().backward(inputs=differentiate_for)
         edited = finite_image(editor.decode(states[-1], start))
         decode = editor.prior.codec.decode
-        self.trajectories.draw(progress.update, part.images, states[:-1], edited, decode)
+        self.trajectories.draw(progress.update, start.images, states[:-1], edited, decode)
         return Rollout(eps_fn, states, log_probs, self.reward(edited, part.images, part.labels))
 
     def one_pass_gradient(self, parts: Iterable[Batch], progress: Progress, terms: int) -> Tensor:

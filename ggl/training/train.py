@@ -12,9 +12,10 @@ from ggl.classifiers.probe import fit_probe
 from ggl.classifiers.pseudo_labels import AGREEMENT, with_pseudo_labels
 from ggl.classifiers.spec import ClassifierSpec, own_name
 from ggl.config import CLIP, ORACLE_TEMPLATE, SAMPLE_CLASSIFIER, RlConfig, SftConfig
+from ggl.data.augment import WIDEST_VIEW
 from ggl.data.dataset import check_masks, typical_side
 from ggl.data.listing import Listing
-from ggl.data.loader import make_loader
+from ggl.data.loader import Loader, make_loader
 from ggl.data.names import prompts_for
 from ggl.data.readers.discover import read_data
 from ggl.data.splits import check_trainable, for_training, has_validation
@@ -33,11 +34,12 @@ from ggl.training.anchors import Anchored
 from ggl.training.batches import Batches, checked_sets
 from ggl.training.checkpoint import read_checkpoint
 from ggl.training.contexts import Contexts, Oracle
+from ggl.training.crops import Crops
 from ggl.training.loop import Loop
 from ggl.training.objective import Objective
 from ggl.training.objective_setup import (
+    crop_side,
     make_backprop,
-    make_crops,
     make_policy_gradient,
     soften_gradients,
 )
@@ -127,7 +129,10 @@ def assemble(
     heaviest = max(edit.cost_side(loader.size), (classifier.size or 0) // 4)
     heaviest = edit.cost_side(min(loader.size, edit.tile)) if on_crops else heaviest
     micro_batch = hardware.micro_batch or devices.micro_batch_for(device, heaviest, training=True)
-    micro_batch = min(micro_batch, -(-config.optimiser.batch // distributed.world_size()))
+    rollouts = config.rl.rollouts if isinstance(config, RlConfig) else 1
+    micro_batch = min(
+        micro_batch, rollouts * -(-config.optimiser.batch // distributed.world_size())
+    )
 
     # 3. Set up validation and, for a black box, the budget of queries.
     is_sft, has_restorer = isinstance(config, SftConfig), trains_restorer(edit, learnable)
@@ -151,8 +156,9 @@ def assemble(
         draws=draws,
     )
     if isinstance(config, RlConfig) and reward:
+        edits = max(config.rl.group, config.rl.rollouts)
         queries.limit, queries.per_validation = config.rl.queries, validator.queries_needed
-        queries.per_round = reward.queries_needed(config.optimiser.batch, config.rl.group)
+        queries.per_round = reward.queries_needed(config.optimiser.batch, edits)
         checkpoint.state.queries += 0 if listing.names else len(sets.train) + len(sets.validation)
         _check_budget(queries, checkpoint.state.queries, not checkpoint.weights)
     if not listing.names:
@@ -161,12 +167,15 @@ def assemble(
         loader = loader if on_crops else with_pseudo_labels(loader, classifier)
 
     # 4. Choose the objective and the learning rates.
-    contexts = Contexts(run.seed, oracle)
+    contexts, batch_size = Contexts(run.seed, oracle), config.optimiser.batch
     rates = {"restorer": _RESTORER_RATE if on_crops else _RESTORER_RATE / 2}
     objective: Objective
     if isinstance(config, SftConfig):
         compared = classifier if config.loss.feature_weight else None
-        crops = make_crops(editor, compared, loader, has_restorer) if on_crops else None
+        crops = None
+        if on_crops:
+            tile = crop_side(editor, compared, loader)
+            crops = Crops.for_restorer(tile, batch_size) if has_restorer else Crops(tile)
         objective = make_backprop(config, editor, classifier, contexts, micro_batch, crops)
     else:
         assert reward
@@ -195,11 +204,10 @@ def assemble(
         editor.compile_networks(compiler)
         classifier.compile_backbone(compiler)
 
-    batch_size = config.optimiser.batch
     return Loop(
         folder=folder,
         options=run,
-        batch=Batches(loader, batch_size, run.seed, config.damage, config.augment, config.masks),
+        batch=_batches(config, loader, on_crops and has_restorer),
         updates_per_epoch=len(sets.train) / batch_size,
         objective=objective,
         weights=weights,
@@ -212,6 +220,16 @@ def assemble(
         queries=queries,
         faster_choice="" if isinstance(edit, RestorerConfig) else "--editor restorer",
     )
+
+
+def _batches(config: Config, loader: Loader, restores: bool) -> Batches:
+    """`restores` if a restorer learns from clean targets."""
+    damage, frame = config.damage, None
+    if restores and config.augment and not (damage.clean or config.masks):
+        frame, wide = loader.size, min(loader.data.side, round(WIDEST_VIEW * loader.size))
+        loader = replace(loader, size=max(frame, wide))
+    size, seed = config.optimiser.batch, config.run.seed
+    return Batches(loader, size, seed, damage, config.augment, config.masks, restores, frame)
 
 
 def _check_budget(queries: Queries, used: int, is_new: bool) -> None:
@@ -255,5 +273,10 @@ def _check_editor(config: Config, edit: EditorConfig, init: GlassesFile | None) 
         if edit.tile:
             raise UserError("step-by-step rollouts take the image whole; use --tile 0 or --group 4")
         times = sampler_times(edit, files.schedule)
-        if not random_steps(files.schedule, times, edit.eta, config.rl.exploration):
-            raise UserError("PPO needs a random step; raise --eta, --strength or --exploration")
+        if not random_steps(files.schedule, times, edit.eta, config.rl):
+            remedy = (
+                "lower --min-std"
+                if config.rl.min_std
+                else "raise --eta, --strength or --exploration"
+            )
+            raise UserError(f"PPO needs a random step; {remedy}")

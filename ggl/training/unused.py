@@ -36,6 +36,8 @@ def _unused_by_rl(config: RlConfig, has_gains: bool) -> dict[str, str]:
         reasons["kl_weight pixel_weight masks tone"] = "per-step PPO (--group 1) has no such term"
     elif config.masks and not config.rl.pixel_weight:
         reasons["masks"] = "--pixel-weight is 0"
+    if config.rl.group > 1:
+        reasons["rollouts min_std"] = "it is for per-step PPO; see --group 1"
     if not has_gains:
         reasons["tone_rate"] = "this run learns no gains"
     return reasons
