@@ -13,7 +13,7 @@ from ggl.classifiers.preprocessing import Input, processor_input
 from ggl.classifiers.stages import Stages
 from ggl.runtime.archive import check_tensors, read_tensors
 from ggl.runtime.errors import UserError
-from ggl.runtime.hub import model_folder, read_json, weights_file
+from ggl.runtime.hub import cached_conversion, model_folder, read_json, weights_file
 
 _FILES = ["*.json", "*.txt", "*.model", "model.safetensors", "model-*.safetensors"]
 
@@ -37,13 +37,15 @@ def _pretrained(class_name: str, name: str, unused: str = "pooler") -> tuple[Any
     is_here = any(folder.glob("model.safetensors*"))
     if Path(name).is_dir() and not is_here:
         weights_file(folder, "model")  # raises, with the remedy
-    if is_here:
+    # Older repositories, OpenAI's CLIP among them, keep their safetensors in a pull request.
+    # Given the name, transformers finds it, but asks the hub every time.
+    weights = folder if is_here else cached_conversion(folder)
+    if weights:
         transformers.logging.disable_progress_bar()
     try:
         model, report = getattr(transformers, class_name).from_pretrained(
-            # Older repositories, OpenAI's CLIP among them, keep their safetensors in a pull
-            # request, which transformers finds from the name.
-            folder if is_here else name,
+            weights or name,
+            config=transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False),
             use_safetensors=True,
             dtype=torch.float32,
             trust_remote_code=False,

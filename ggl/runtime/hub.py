@@ -99,6 +99,13 @@ def model_folder(name: str, patterns: list[str]) -> Path:
         ) from error
 
 
+def cached_conversion(snapshot: Path) -> Path | None:
+    """The folder in the hub's cache that holds a repository's safetensors from a pull request."""
+    commits = (ref.read_text() for ref in sorted(snapshot.parent.parent.glob("refs/refs/pr/*")))
+    folders = (snapshot.with_name(commit) for commit in commits)
+    return next((folder for folder in folders if (folder / "model.safetensors").is_file()), None)
+
+
 def weights_file(folder: Path, stem: str) -> Path:
     """`stem`.safetensors in `folder`, or its fp16 variant."""
     for name in (f"{stem}.safetensors", f"{stem}.fp16.safetensors"):
