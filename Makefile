@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# onnxruntime, which the tests need, has no build yet for a Python newer than .python-version.
+PYTHON ?= $(shell command -v python$(shell cat .python-version) || echo python3)
 BIN := .venv/bin
 
 .PHONY: demo test gpu

@@ -15,6 +15,7 @@ from ggl.editors.configs import SDEditConfig
 from ggl.editors.editor import Context
 from ggl.editors.sdedit import SDEdit
 from ggl.priors import lora
+from ggl.runtime.hub import model_folder
 
 
 def ours(name):
@@ -88,8 +89,9 @@ def test_img2img_trajectory(sd, steps, eta, guidance, prompt):
 
 @torch.no_grad()
 def test_real_prior_trajectory_with_clipping():
-    unet = diffusers.UNet2DModel.from_pretrained(CIFAR_PRIOR)
-    scheduler = diffusers.DDIMScheduler.from_pretrained(CIFAR_PRIOR)
+    folder = model_folder(CIFAR_PRIOR, ["*.json", "*.safetensors"])
+    unet = diffusers.UNet2DModel.from_pretrained(folder)
+    scheduler = diffusers.DDIMScheduler.from_pretrained(folder)
     scheduler.set_timesteps(10)
     images, noise = torch.rand(1, 3, 32, 32).round(), Noise(0, [1])
     x = scheduler.add_noise(2 * images - 1, noise(images), torch.tensor(300))

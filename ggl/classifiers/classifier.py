@@ -64,7 +64,7 @@ class Classifier:
     def compile_backbone(self, compiler: Compiler) -> None:
         """A user's own code runs as they wrote it."""
 
-    def copy(self) -> "Classifier":
+    def copy(self) -> Classifier:
         """With weights of its own, which may be trained."""
         raise NotImplementedError
 
@@ -127,7 +127,7 @@ class Pretrained(Classifier):
     def soften_gradients(self) -> None:
         self.network = self.stages.network if self.stages else self.network
 
-    def copy(self) -> "Pretrained":
+    def copy(self) -> Pretrained:
         network = deepcopy(self._backbone.network).float()
         backbone = self._backbone._replace(network=network, stages=None)
         twin = Pretrained(backbone, self.outputs, self.mean.device, torch.float32)
@@ -153,7 +153,7 @@ class UsersCode(Classifier):
             ) from error
         return [x.to(crops.device) for x in maps[:count]]
 
-    def copy(self) -> "UsersCode":
+    def copy(self) -> UsersCode:
         twin = UsersCode(deepcopy(self.network), self.outputs, self.dtype)
         twin.antialias, twin.data_side = self.antialias, self.data_side
         return twin

@@ -18,7 +18,7 @@ class Input(NamedTuple):
     std: Sequence[float]
     is_bgr: bool = False  # the channels are reversed first
 
-    def at(self, pixels: int | None) -> "Input":
+    def at(self, pixels: int | None) -> Input:
         return self._replace(shape=(pixels, pixels)) if pixels else self
 
 

@@ -68,7 +68,7 @@ class ClassifierSpec:
     def name_of(self, logit: int) -> str:
         return self.names[logit] if self.names else str(self.classes[logit])
 
-    def same_as(self, other: "ClassifierSpec") -> bool:
+    def same_as(self, other: ClassifierSpec) -> bool:
         heads = zip(self.probe.values(), other.probe.values(), strict=False)
         return self.template == other.template and all(a.equal(b) for a, b in heads)
 

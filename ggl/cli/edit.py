@@ -78,7 +78,7 @@ def main(arguments: list[str]) -> None:
             glasses.edit_in_place(list(batch.values()))
             sides += saving
             if any(image.width * image.height > _MOST_WAITING_PIXELS for image in batch.values()):
-                sides += map(save, batch, batch.values(), greys)
+                sides += map(save, batch, batch.values(), greys, strict=True)
                 batch.clear()
             else:
                 saving = threads.map(save, batch, batch.values(), greys)

@@ -43,7 +43,7 @@ def _write(path: Path, content: bytes) -> None:
         file.write(content)
 
 
-def _export_lora(flags: Flags, glasses: "GlassesFile", path: Path) -> None:
+def _export_lora(flags: Flags, glasses: GlassesFile, path: Path) -> None:
     from ggl.editors.configs import CascadeConfig, RestorerConfig
     from ggl.priors.lora_formats import exported
 
@@ -60,7 +60,7 @@ def _export_lora(flags: Flags, glasses: "GlassesFile", path: Path) -> None:
         print("It holds the UNet's LoRA alone; the run's other small networks are not in it.")
 
 
-def _export_onnx(flags: Flags, glasses: "GlassesFile", path: Path) -> None:
+def _export_onnx(flags: Flags, glasses: GlassesFile, path: Path) -> None:
     from ggl.glasses.gate import Gate
     from ggl.glasses.onnx_file import exported
 

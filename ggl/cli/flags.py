@@ -4,7 +4,7 @@ import io
 import re
 from contextlib import redirect_stderr
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import tyro
 
@@ -12,9 +12,6 @@ from ggl.config import EvaluateConfig, FitConfig
 from ggl.runtime.errors import UserError
 from ggl.runtime.records import flattened, updated
 from ggl.training.settings import recipe_defaults, resolve
-
-T = TypeVar("T")
-Trainer = TypeVar("Trainer", bound=FitConfig)
 
 _STYLE: Any = (
     tyro.conf.OmitArgPrefixes,  # flat flags, under a heading for each option group
@@ -24,7 +21,7 @@ _STYLE: Any = (
 )
 
 
-def parse(kind: type[T], arguments: list[str], program: str, defaults: T | None = None) -> T:
+def parse[T](kind: type[T], arguments: list[str], program: str, defaults: T | None = None) -> T:
     panel = io.StringIO()
     try:
         with redirect_stderr(panel):
@@ -55,5 +52,5 @@ def given_settings(kind: type[FitConfig], arguments: list[str]) -> dict[str, Any
     return {name: value for name, value in parsed.items() if named & {name, f"no_{name}"}}
 
 
-def read_config(kind: type[Trainer], arguments: list[str]) -> Trainer:
+def read_config[Trainer: FitConfig](kind: type[Trainer], arguments: list[str]) -> Trainer:
     return resolve(kind, given_settings(kind, arguments))

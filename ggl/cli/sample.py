@@ -65,7 +65,7 @@ class Flags(SamplingConfig):
         refuse_unused(self, Flags(prior=self.prior, out=self.out), reasons)
 
 
-def _draw(flags: Flags) -> tuple["Tensor", list["Tensor"]] | None:
+def _draw(flags: Flags) -> tuple[Tensor, list[Tensor]] | None:
     """The images, and the columns of their grid."""
     import torch
 

@@ -107,7 +107,7 @@ class UnlabelledOptions:
         if unreadable:
             say(f"skipped {unreadable:,} unreadable of {total:,} images")
 
-    def glasses(self, classifier: str | None = None) -> "Glasses":
+    def glasses(self, classifier: str | None = None) -> Glasses:
         from ggl.glasses.module import load
         from ggl.runtime import devices
 

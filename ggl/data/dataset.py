@@ -34,11 +34,11 @@ class Batch(NamedTuple):
     known: Tensor | None = None  # [B, 1, H, W]: where the target holds, if not everywhere
     uncropped: Tensor | None = None  # if `images` are crops, the images that they came from
 
-    def parts(self, size: int) -> list["Batch"]:
+    def parts(self, size: int) -> list[Batch]:
         cuts = [slice(start, start + size) for start in range(0, len(self.ids), size)]
         return [Batch._make(None if x is None else x[cut] for x in self) for cut in cuts]
 
-    def own_parts(self, size: int) -> Sequence["Batch"]:
+    def own_parts(self, size: int) -> Sequence[Batch]:
         """This process's micro-batches."""
         return distributed.share(self.parts(size))
 
@@ -113,7 +113,7 @@ class Dataset:
     clean_hashes: np.ndarray = field(default_factory=lambda: perceptual_hashes([]))
 
     @staticmethod
-    def checked(items: Sequence[Item], skip_unreadable: bool = False) -> "Dataset":
+    def checked(items: Sequence[Item], skip_unreadable: bool = False) -> Dataset:
         """Decode everything once, so that a bad file is named now and not hours in."""
         kept, ids, hashes, side = [], [], [], typical_side(items)
         cleans: list[tuple[int, np.ndarray]] = []
@@ -146,7 +146,7 @@ class Dataset:
     def __len__(self) -> int:
         return len(self.items)
 
-    def only(self, items: Iterable[Item]) -> "Dataset":
+    def only(self, items: Iterable[Item]) -> Dataset:
         chosen = set(items)
         rows = [row for row, item in enumerate(self.items) if item in chosen]
         if not rows:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -18,11 +17,8 @@ from ggl.data.listing import Item
 _KEPT_BYTES = 2**28  # of shrunk photos a loader, so that the next row or epoch needn't decode them
 _JOINED_PIXELS = 2**22  # photos at their own size are batched up to this
 
-A = TypeVar("A")
-B = TypeVar("B")
 
-
-def ahead(function: Callable[[A], B], arguments: Iterable[A], count: int = 1) -> Iterator[B]:
+def ahead[A, B](function: Callable[[A], B], arguments: Iterable[A], count: int = 1) -> Iterator[B]:
     """`map`, with the next `count` results computed in threads while the caller uses this one."""
     with ThreadPoolExecutor(count) as threads:
         waiting = []
@@ -106,7 +102,7 @@ class Loader:
     def batches(self, groups: Sequence[Sequence[int]]) -> Iterator[Batch]:
         """A batch for each group of indices. The next is decoded while the caller works."""
         read = ahead if self.data.side > THREADS_PAY_ABOVE else map
-        return map(self._batch, groups, read(self._stack, groups))
+        return map(self._batch, groups, read(self._stack, groups), strict=True)
 
     def spans(self, batch: int) -> list[range]:
         count = len(self.data)
@@ -126,7 +122,7 @@ class OwnSizeLoader(Loader):
         groups = [[index] for index in indices]
         if self.data.side <= THREADS_PAY_ABOVE:
             return map(self, groups)
-        return map(self._batch, groups, ahead(self._stack, groups, WORKERS))
+        return map(self._batch, groups, ahead(self._stack, groups, WORKERS), strict=True)
 
     def batches(self, groups: Sequence[Sequence[int]]) -> Iterator[Batch]:
         """A group of mixed shapes comes as several batches."""

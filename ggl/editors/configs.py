@@ -31,7 +31,7 @@ class DiffusionConfig:
     def __str__(self) -> str:
         return f"{self.name}, with {self.prior} at {self.size} px"
 
-    def untuned(self) -> "DiffusionConfig":
+    def untuned(self) -> DiffusionConfig:
         """The same way of editing, with the prior alone."""
         kind = SDEditConfig if isinstance(self, SDEditConfig) else DenoiseConfig
         shared = {field.name: getattr(self, field.name) for field in fields(DiffusionConfig)}

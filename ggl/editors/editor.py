@@ -21,7 +21,7 @@ class Whole(NamedTuple):
     mean: Tensor  # [B, 3, 1, 1]
 
     @staticmethod
-    def of(images: Tensor) -> "Whole":
+    def of(images: Tensor) -> Whole:
         return Whole(resized(images, THUMBNAIL), images.mean((2, 3), keepdim=True))
 
 
@@ -66,7 +66,7 @@ class Editor(nn.Module):
         raise NotImplementedError
 
     @property
-    def unwrapped(self) -> "Editor":
+    def unwrapped(self) -> Editor:
         """The editor without its tiling."""
         return self
 

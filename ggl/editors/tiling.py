@@ -4,14 +4,12 @@ The arithmetic is on whole numbers, with no branch, so that it exports for any s
 """
 
 import math
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ggl.runtime.tracing import ceil_div, larger
-
-Index = TypeVar("Index", int, Tensor)
 
 
 class Side(NamedTuple):
@@ -23,7 +21,7 @@ class Side(NamedTuple):
     def tiles(self) -> int:
         return 1 + ceil_div(self.length - self.tile, larger(1, self.tile - self.overlap))
 
-    def start(self, index: Index) -> Index:
+    def start[Index: (int, Tensor)](self, index: Index) -> Index:
         return index * (self.length - self.tile) // larger(1, self.tiles - 1)
 
     def fades(self) -> Tensor:

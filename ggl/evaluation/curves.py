@@ -22,7 +22,7 @@ _PANELS = {
 _MOST_POINTS = 100
 
 
-def curves_figure(run: Path) -> "Figure":
+def curves_figure(run: Path) -> Figure:
     from matplotlib.figure import Figure
 
     entries = runs.read_metrics(run)

@@ -66,7 +66,7 @@ class Glasses(nn.Module):
         """The prior is loaded again by name, and not copied into the pickle."""
         return Glasses, (self._parts.file, self.device, self.dtype, self._parts.network)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Glasses":
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Glasses:
         """What .to(), .cuda() and .half() call. The networks are built again from the file."""
         like = fn(torch.empty(0, device=self.device, dtype=self.dtype))
         dtype = torch.float32 if like.dtype == torch.float64 else like.dtype
@@ -196,7 +196,7 @@ class Glasses(nn.Module):
         both = self._classified(images, original_too=True)
         return both[:, 0], both[:, 1]
 
-    def wrap(self, classifier: str | Callable[..., Any]) -> "Wrapped":
+    def wrap(self, classifier: str | Callable[..., Any]) -> Wrapped:
         """`classifier` behind these glasses and their policy, as `evaluate` scores it."""
         return Wrapped(_for_classifier(self._parts.file, classifier, self.device, self.dtype))
 

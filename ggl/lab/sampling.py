@@ -158,7 +158,7 @@ class Lab:
         """Blurred enough to hide all of a hybrid's near image."""
         return blurred(images, 2 * self.hybrid_blur(sigma))
 
-    def guided_by(self, guidance: float) -> "Lab":
+    def guided_by(self, guidance: float) -> Lab:
         return replace(self, guidance=guidance)
 
 

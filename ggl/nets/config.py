@@ -103,7 +103,7 @@ class UNetConfig:
         return 4 * self.widths[0]
 
     @staticmethod
-    def from_diffusers(config: dict[str, Any]) -> "UNetConfig":
+    def from_diffusers(config: dict[str, Any]) -> UNetConfig:
         refuse_unsupported(config)
         is_floyd = _is_floyd(config)
         if config["in_channels"] * (1 + is_floyd) != config["out_channels"]:
@@ -143,7 +143,7 @@ class VAEConfig:
     scaling_factor: float
 
     @staticmethod
-    def from_diffusers(config: dict[str, Any]) -> "VAEConfig":
+    def from_diffusers(config: dict[str, Any]) -> VAEConfig:
         refuse_unsupported(config)
         return VAEConfig(
             latent_channels=config.get("latent_channels", 4),

@@ -35,7 +35,7 @@ class _Sparse(NamedTuple):
     values: Tensor
 
     @staticmethod
-    def of(columns: Tensor, values: Tensor) -> "_Sparse":
+    def of(columns: Tensor, values: Tensor) -> _Sparse:
         """The last two axes list a row's entries, and the others count the rows."""
         columns, values = (
             t.flatten(-2).flatten(0, -2) for t in torch.broadcast_tensors(columns, values)

@@ -3,13 +3,11 @@
 import sys
 from collections.abc import Iterable, Iterator
 from operator import length_hint
-from typing import Any, TypeVar
+from typing import Any
 
 from tqdm import tqdm
 
 from ggl.runtime.distributed import is_main
-
-T = TypeVar("T")
 
 
 def say(message: str) -> None:
@@ -21,10 +19,12 @@ def say(message: str) -> None:
 def aligned(lines: list[list[str]]) -> str:
     """A table, with its first column to the left and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(
-        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]).rstrip()
-        for line in lines
-    )
+
+    def row(line: list[str]) -> str:
+        others = map(str.rjust, line[1:], widths[1:], strict=True)
+        return "  ".join([line[0].ljust(widths[0]), *others]).rstrip()
+
+    return "\n".join(map(row, lines))
 
 
 def progress(description: str, total: float, **options: Any) -> tqdm:
@@ -43,7 +43,7 @@ def progress(description: str, total: float, **options: Any) -> tqdm:
     )
 
 
-def tracked(description: str, work: Iterable[T]) -> Iterator[T]:
+def tracked[T](description: str, work: Iterable[T]) -> Iterator[T]:
     """The items of `work`, under a bar."""
     with progress(description, length_hint(work)) as bar:
         for item in work:

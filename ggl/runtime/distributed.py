@@ -3,12 +3,10 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-T = TypeVar("T")
 
 
 def world_size() -> int:
@@ -29,13 +27,13 @@ def is_main() -> bool:
     return rank() == 0
 
 
-def share(work: Sequence[T]) -> Sequence[T]:
+def share[T](work: Sequence[T]) -> Sequence[T]:
     """This process's stretch of the work. The stretches, in order of rank, make the whole."""
     each = -(-len(work) // world_size())
     return work[rank() * each : (rank() + 1) * each]
 
 
-def gathered(value: T) -> list[T]:
+def gathered[T](value: T) -> list[T]:
     """Every process's value, in order of rank. Tensors in it should be on the CPU."""
     if world_size() == 1:
         return [value]
@@ -53,7 +51,7 @@ def summed(metrics: dict[str, float]) -> dict[str, float]:
     return totals
 
 
-def sum_gradients(parameters: Sequence["Tensor"]) -> None:
+def sum_gradients(parameters: Sequence[Tensor]) -> None:
     if world_size() == 1:
         return
     import torch

@@ -12,6 +12,7 @@ ASSETS = Path(__file__).parents[1] / "assets"
 PRIOR_FILE = "prior.safetensors"  # in a run of train-prior
 PICKLE_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth", ".pkl")
 PICKLE_REMEDY = "pickles can run code and are never opened; get or convert a .safetensors copy"
+_DAY = 86_400  # seconds
 _LOG_IN = "log in with hf auth login, or set HF_TOKEN"
 
 
@@ -82,9 +83,11 @@ def model_folder(name: str, patterns: list[str]) -> Path:
     check_model_name(name)
     if Path(name).is_dir():
         return Path(name)
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import constants, snapshot_download
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
+    # Mirrors ask for a timeout of years, which overflows the client's wait for a socket.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _DAY)
     try:
         return Path(snapshot_download(name, allow_patterns=patterns))
     except GatedRepoError as error:

@@ -9,11 +9,9 @@ from dataclasses import dataclass, fields, is_dataclass, replace
 from numbers import Integral, Real
 from pathlib import Path
 from types import NoneType
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from ggl.runtime.errors import UserError
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -74,7 +72,7 @@ def check_keys(values: Any, expected: Mapping[str, object], name: object) -> Non
         raise UserError(f"{name} {fault} '{odd[0]}'; restore the file as ggl wrote it")
 
 
-def record(kind: type[T], values: Any, name: object) -> T:
+def record[T](kind: type[T], values: Any, name: object) -> T:
     """A dataclass from JSON, which must have its fields and no others."""
     types = {field.name: field.type for field in fields(kind)}  # type: ignore[arg-type]
     check_keys(values, types, name)
@@ -94,7 +92,7 @@ def flattened(config: Any) -> dict[str, Any]:
     return settings
 
 
-def updated(config: T, settings: Mapping[str, Any]) -> T:
+def updated[T](config: T, settings: Mapping[str, Any]) -> T:
     """A config with these settings, each checked and put in the option group that has its name."""
     if unknown := sorted(settings.keys() - flattened(config).keys()):
         raise UserError(f"there is no setting {unknown[0]}; see the command's --help")

@@ -16,7 +16,7 @@ def digest(*parts: bytes | str | int) -> int:
     return int.from_bytes(state.digest()[:8], "little") >> 1
 
 
-def generator(*key: str | int) -> "torch.Generator":
+def generator(*key: str | int) -> torch.Generator:
     import torch  # not at the top: listing files needs `digest` before torch has loaded
 
     return torch.Generator().manual_seed(digest(*key))

@@ -101,7 +101,9 @@ class _Photos:
 
     def own_parts(self, size: int) -> Iterator[Batch]:
         places = distributed.share(range(len(self.ids)))
-        photos = map(self._drawn, self.loader.singles(self.indices[i] for i in places), places)
+        photos = map(
+            self._drawn, self.loader.singles(self.indices[i] for i in places), places, strict=True
+        )
         return (part for batch in joined(photos) for part in batch.parts(size))
 
     def _drawn(self, photo: Batch, place: int) -> Batch:

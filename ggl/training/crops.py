@@ -35,7 +35,7 @@ class Crops:
     small_until: float = 0.0  # the share of the run for which they are half as wide
 
     @staticmethod
-    def for_restorer(side: int, batch: int) -> "Crops":
+    def for_restorer(side: int, batch: int) -> Crops:
         """A whole network needs many samples, so a small batch is of cheap ones at first."""
         return Crops(side, _SMALL_UNTIL * (batch < _AMPLE_BATCH))
 

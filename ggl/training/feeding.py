@@ -55,7 +55,7 @@ def worker_count(batches: Batches) -> int:
     return min(_MOST_WORKERS, len(os.sched_getaffinity(0)) // share - 1, room // each)
 
 
-def from_workers(batches: Batches, first: int, workers: int) -> Generator[Batch, None, None]:
+def from_workers(batches: Batches, first: int, workers: int) -> Generator[Batch]:
     device = batches.loader.device
     on_cpu = replace(batches, loader=replace(batches.loader, device=torch.device("cpu")))
     loader = DataLoader(
@@ -80,7 +80,7 @@ def from_workers(batches: Batches, first: int, workers: int) -> Generator[Batch,
         torch.set_num_threads(threads)
 
 
-def feed(batches: Batches, first: int) -> Generator[UpdateBatch, None, None]:
+def feed(batches: Batches, first: int) -> Generator[UpdateBatch]:
     """The batch of each update from `first` on."""
     if (workers := worker_count(batches)) > 0:
         yield from from_workers(batches, first, workers)

@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import TypeVar
 
 from ggl.config import FitConfig, TrainConfig
 from ggl.glasses import migrate
@@ -18,8 +17,6 @@ from ggl.runtime.files import locked, write_json
 from ggl.runtime.hub import absolute_classifier, absolute_name, read_json, same_model
 from ggl.runtime.records import check_keys, flag, flattened, updated
 
-T = TypeVar("T", bound=FitConfig)
-
 _NO_LENGTH: Settings = dict.fromkeys(("minutes", "epochs", "updates"))
 # A resumed run may move to another machine, find its data elsewhere, or go on for longer.
 _MAY_CHANGE = {"out", "resume", "data", "class_names", "download", "skip_unreadable", *_NO_LENGTH}
@@ -27,14 +24,14 @@ _MAY_CHANGE |= {"device", "precision", "compile", "micro_batch", "recompute", "c
 _MAY_CHANGE |= {"tensorboard", "dry_run", "queries", "bit_depth", "class_outputs"}
 
 
-def recipe_defaults(kind: type[T], recipe: str | None = None) -> T:
+def recipe_defaults[T: FitConfig](kind: type[T], recipe: str | None = None) -> T:
     if not issubclass(kind, TrainConfig):
         return updated(kind(), RECIPES[kind.trainer, None])
     config = updated(kind(), {"recipe": recipe} if recipe else {})
     return updated(config, RECIPES[kind.trainer, config.recipe])
 
 
-def _with_absolute_paths(config: T) -> T:
+def _with_absolute_paths[T: FitConfig](config: T) -> T:
     """Paths that mean the same from any working directory."""
     settings = flattened(config)
     makers = dict.fromkeys(("data", "clean", "class_names", "class_outputs"), Path.resolve)
@@ -45,7 +42,7 @@ def _with_absolute_paths(config: T) -> T:
     return updated(config, changes)
 
 
-def resolve(kind: type[T], given: Settings, has_dataset: bool = False) -> T:
+def resolve[T: FitConfig](kind: type[T], given: Settings, has_dataset: bool = False) -> T:
     """`given` over the settings of the run being resumed, or else over the recipe's."""
     on_sample = issubclass(kind, TrainConfig) and not (given.get("data") or has_dataset)
     stem, resume = f"sample-{kind.trainer}" if on_sample else kind.trainer, given.get("resume")
@@ -69,7 +66,7 @@ def write_config(folder: Path, config: FitConfig) -> None:
     write_json(folder / runs.CONFIG, content)
 
 
-def saved_config(kind: type[T], folder: Path) -> T:
+def saved_config[T: FitConfig](kind: type[T], folder: Path) -> T:
     path, known = folder / runs.CONFIG, flattened(kind())
     content = read_json(path)
     runs.check_format(content, path)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 
@@ -41,8 +40,6 @@ _PRIOR_FLAGS: tuple[str, ...] = (
 )
 _PRIOR_FLAGS += ("tone", "lens", "last_steps", "recompute", "tone_rate")
 
-T = TypeVar("T", bound=SftConfig | RlConfig)
-
 
 @dataclass(frozen=True)
 class Learnable:
@@ -54,7 +51,7 @@ class Learnable:
     from_rewards: bool  # rewards are too noisy to teach a UNet sharpness, so detail gains do
 
     @staticmethod
-    def by(config: SftConfig | RlConfig) -> "Learnable":
+    def by(config: SftConfig | RlConfig) -> Learnable:
         gains = config.weights.tone
         if isinstance(config, SftConfig):
             restorer = config.loss.lens and config.has_clean_loss
@@ -63,7 +60,7 @@ class Learnable:
         return Learnable(gains=gains and groups, restorer=False, tiles=groups, from_rewards=True)
 
 
-def with_default_editor(config: T, side: int, device: torch.device) -> T:
+def with_default_editor[T: SftConfig | RlConfig](config: T, side: int, device: torch.device) -> T:
     """Without CUDA, photos get the restorer, unless a flag asks for a prior."""
     given, usual = flattened(config), flattened(recipe_defaults(type(config)))
     is_chosen = given["editor"] or given["prior"] or given["method"] != usual["method"]

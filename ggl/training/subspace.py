@@ -48,7 +48,7 @@ class Subspace(NamedTuple):
     std: Tensor  # [B, K]
 
     @staticmethod
-    def around(edited: Tensor, originals: Tensor, exploration: float) -> "Subspace":
+    def around(edited: Tensor, originals: Tensor, exploration: float) -> Subspace:
         """A rollout changes each direction by about `exploration` times what the edit has of it."""
         basis, triangle = torch.linalg.qr(directions(edited, originals).flatten(2).mT.cpu())
         lengths = triangle.diagonal(dim1=1, dim2=2).abs()

@@ -78,7 +78,7 @@ class _Rows:
         try:
             image, label = pair
             number = operator.index(label)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise UserError(f"{where} is not (image, whole number); return that pair") from None
         if not 0 <= number < _MOST_CLASSES:
             raise UserError(f"{where} has label {number}; number the classes from 0, as logits are")
