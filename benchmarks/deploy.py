@@ -75,7 +75,7 @@ def against_a_pass(flags):
 def by_size(flags):
     subprocess.run([sys.executable, *["-m", "ggl", "export", "photos", "--out", "."]], check=True)
     glasses, session = ggl.load("photos", "cpu"), onnxruntime.InferenceSession("glasses.onnx")
-    for name in ("224 px", "720p", "12 MP"):
+    for name in (name for name in flags.sizes if name != "48 MP"):
         frame, repeats = np.asarray(photo(SIZES[name])), 1 if name == "12 MP" else 5
         feed = {"images": frame.transpose(2, 0, 1)[None] / np.float32(255)}
         python = seconds(partial(glasses, frame), repeats)
@@ -99,11 +99,11 @@ def command(name, images, checkout=None):
 
 def commands(flags):
     os.mkdir("small")
-    for index in range(1000):
+    for index in range(flags.files):
         photo(SIZES["224 px"], index).save(f"small/{index}.jpg", quality=90)
-    command("1,000 files at 224 px", "small")
-    for name, size in SIZES.items():
-        photo(size).save(f"{name}.jpg", quality=90)
+    command(f"{flags.files:,} files at 224 px", "small")
+    for name in flags.sizes:
+        photo(SIZES[name]).save(f"{name}.jpg", quality=90)
         command(name, f"{name}.jpg")
     if flags.against:
         command("12 MP, by the other checkout", "12 MP.jpg", flags.against)
@@ -115,6 +115,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--against", type=lambda path: Path(path).resolve())
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--files", type=int, default=1000)
     flags = parser.parse_args()
     devices.keep_freed_memory()
     with tempfile.TemporaryDirectory() as scratch:

@@ -301,7 +301,7 @@ class FitConfig(Config):
 
     dataset: Annotated[DataOptions, _DATA] = DataOptions()
     run: Annotated[RunOptions, _RUN] = RunOptions()
-    optimiser: OptimiserOptions = OptimiserOptions()
+    optimiser: Annotated[OptimiserOptions, _RUN] = OptimiserOptions()
     hardware: Annotated[HardwareOptions, _RUN] = HardwareOptions()
 
 

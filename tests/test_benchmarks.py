@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -111,3 +112,25 @@ def test_spoil(script, colours):
         clean = Image.open(Path("none", *spoiled[0].parts[1:]))
         assert len(spoiled) == 2
         assert np.array_equal(Image.open(spoiled[0]), clean) == (damage == "none")
+
+
+def test_deploy():
+    printed = in_a_new_process("deploy.py", "--only command --files 2 --sizes 720p")
+    assert printed.count("in the network") == 2
+
+
+def test_corrupt(script, colours, monkeypatch):
+    """With a stand-in for the package, which is large and no dependency of ours."""
+    kinds = {"fog": lambda x, severity: x // severity, "snow": lambda x, severity, seed: x}
+    package = SimpleNamespace(corruption_dict=kinds, get_corruption_names=lambda: list(kinds))
+    package.corrupt = lambda x, severity, name, **seed: kinds[name](x, severity, **seed)
+    monkeypatch.setitem(sys.modules, "imagecorruptions", package)
+    script("corrupt.py", colours / "train", "out --each 4")
+    fog, snow = ({p.parts[3:] for p in Path("out", name).glob("5/*/*")} for name in kinds)
+    assert len(fog) == len(snow) == 4 and fog != snow
+    assert np.max(Image.open(Path("out/fog/5", *fog.pop()))) < 70
+
+
+def test_ppo(script, colours, vit):
+    flags = f"--classifier probe:{vit} --updates 1 --batch 2 --only weighed rollouts"
+    assert script("ppo.py", colours, "out", flags).count("RESULT") == 2

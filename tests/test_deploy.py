@@ -70,7 +70,7 @@ def test_the_photos_glasses_as_onnx_and_the_example_that_uses_them():
         replace(stored, gate=gate).save(Path("gated.safetensors"))
         wrapped = loaded("gated.safetensors").wrap(lambda x: classifier(at_224(x)))
         wanted = wrapped(Image.open("photo.png"))[0]
-        assert (int(answer), float(top)) == (wanted.argmax(), pytest.approx(wanted.max(), abs=5e-3))
+        assert int(answer) == wanted.argmax() and abs(float(top) - wanted.max()) < 5e-3
         tops.add(float(top))
     assert len(tops) == 3
 

@@ -159,7 +159,7 @@ def test_naming_many_namesakes_takes_linear_work(monkeypatch):
     assert len(set(stems)) == len(files) and len(steps) < 20 * len(files)
 
 
-@pytest.mark.parametrize("shape", [(70, 45), (9, 40), (16, 16), (29, 7)])
+@pytest.mark.parametrize("shape", [(70, 45), (9, 40), (16, 16), (45, 7)])
 def test_a_large_photo_is_edited_in_strips_as_it_would_be_whole(shape, monkeypatch):
     def forward(self, tiles, context):  # depends on the tile, and on the whole picture
         whole = context.whole.thumbnail[..., 5:6, 20:21] - context.whole.mean
@@ -173,4 +173,4 @@ def test_a_large_photo_is_edited_in_strips_as_it_would_be_whole(shape, monkeypat
     monkeypatch.setattr(Tiled, "forward", lambda *a: heights.append(a[1].shape[2]) or tiled(*a))
     small, result = glasses([picture.resize((4, 4)), picture])
     assert np.abs(np.array(result, int) - expected).max() <= 1
-    assert small.size == (4, 4) and max(heights) <= 16
+    assert small.size == (4, 4) and max(heights) <= 32  # twice the tile

@@ -1,5 +1,7 @@
 """Per-step PPO with quiet steps left out, and with several rollouts of an image."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from conftest import assembled, first_gradient
@@ -43,3 +45,12 @@ def test_quiet_steps_leave_the_loss_but_keep_their_noise(small, refused):
     assert "--min-std" in refused("train-rl", small, PPO, "--min-std 2")
     assert "--group 1" in refused("train-rl", small, "--rollouts 2")
     assert "pairs" in refused("train-rl", small, "--recipe paper --rollouts 3")
+
+
+def test_ppo_raises_a_reward_with_the_real_mnist_prior(ggl, colours, vit, metrics):
+    Path("dark.py").write_text("def score(edited, *_):\n    return -edited.mean((1, 2, 3))\n")
+    flags = f"--data {colours} --prior mnist --classifier probe:{vit} --reward dark.py:score"
+    flags += " --targets wide --lr 1e-2 --min-std 0.02 --batch 3 --precision fp32 --device cpu"
+    ggl("train-rl", PPO, flags, "--updates 8 --validations 1 --out run")
+    rewards = metrics("run", "reward")
+    assert rewards[0] < -0.2 and rewards[-1] > -0.1

@@ -79,8 +79,12 @@ class DiffusionEditor(Editor):
         text, device = self.prior.text, self.prior.device
         prompts = context.prompts or [self.config.prompt]
         guidance = self.config.guidance if context.guidance is None else context.guidance
-        empty = text([""], device).expand(count, -1, -1) if text else None
-        given = text(prompts, device).expand(count, -1, -1) if text and any(prompts) else None
+
+        def embedded(texts: list[str]) -> Tensor | None:
+            found = text(texts, device) if text else None
+            return None if found is None else found.expand(count, *found.shape[1:])
+
+        empty, given = embedded([""]), embedded(prompts) if any(prompts) else None
         return guided(self._predict_noise, given, empty, guidance)
 
     def _predict_noise(self, x: Tensor, t: Tensor, text: Tensor | None) -> Tensor:

@@ -38,7 +38,8 @@ def load_lpips(device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
             f"{torch.hub.get_dir()}/checkpoints, or pass --lpips-weight 0"
         ) from error
     heads = Path(lpips.__file__).with_name("weights") / "v0.1" / "alex.pth"
-    network.load_state_dict(torch.load(heads, device, weights_only=True), strict=False)
+    # Part of the package that was just imported, in a format too old for the restricted loader.
+    network.load_state_dict(torch.load(heads, device, weights_only=False), strict=False)
     return lambda a, b: network(a, b, normalize=True).flatten()
 
 
