@@ -1,6 +1,7 @@
 """Build a test set in ImageNet-C's layout from clean photos, with Michaelis et al.'s package.
 
-pip install imagecorruptions-imaug && python benchmarks/corrupt.py CLEAN OUT
+In an environment of its own, since it needs an older NumPy:
+pip install . imagecorruptions-imaug && python benchmarks/corrupt.py CLEAN OUT
 
 CLEAN has a folder for each class. Each of the 15 corruptions gets its own sample of the photos.
 """

@@ -1,6 +1,7 @@
 """Time the photos glasses through Python, ONNX and the command. Run it on an idle machine.
 
 python benchmarks/deploy.py [--only pass sizes command] [--against CHECKOUT]
+python benchmarks/deploy.py --only accuracy --data photos-c5
 
 --against also times the command of another checkout on 12 megapixels.
 """
@@ -12,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +21,12 @@ import onnxruntime
 import timm
 import torch
 from PIL import Image
+from timm.data import ImageNetInfo
+from torchvision.transforms.functional import normalize
 
 import ggl
+from ggl.classifiers.backbones import timm_network
+from ggl.data.dataset import image_tensor
 from ggl.runtime import devices
 from ggl.runtime.hub import ASSETS
 
@@ -72,9 +77,32 @@ def against_a_pass(flags):
             print(f"{dtype}, batch {batch}: {ours:.1f} ms an image; ResNet-50 {theirs:.1f} ms")
 
 
+@cache
+def onnx_session():
+    subprocess.run([sys.executable, "-m", "ggl", "export", "photos", "--out", "."], check=True)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    return onnxruntime.InferenceSession("glasses.onnx", options)
+
+
+@torch.no_grad()
+def accuracy(flags):
+    """Of the plain edit by PyTorch and by ONNX, on 224 px photos in WordNet folders."""
+    glasses, wordnet = ggl.load("photos", "cpu", torch.float32), ImageNetInfo().label_names()
+    resnet = timm_network("timm/resnet50.a1_in1k", None, keep_head=True)
+    paths, right, gap = sorted(flags.data.rglob("*.JPEG")), 0, 0
+    for path in paths:
+        image = image_tensor(Image.open(path).convert("RGB"))[None]
+        (by_onnx,) = onnx_session().run(None, {"images": image.numpy()})
+        edits = torch.cat([glasses(image), torch.from_numpy(by_onnx)])
+        logits = resnet.network.eval()(normalize(edits, resnet.input.mean, resnet.input.std))
+        right += logits.argmax(1) == wordnet.index(path.parent.name)
+        gap = max(gap, float(255 * edits.diff(dim=0).abs().max()))
+    print(f"of {len(paths)}, PyTorch and ONNX get {right.tolist()} right; gap {gap:.2g}/255")
+
+
 def by_size(flags):
-    subprocess.run([sys.executable, *["-m", "ggl", "export", "photos", "--out", "."]], check=True)
-    glasses, session = ggl.load("photos", "cpu"), onnxruntime.InferenceSession("glasses.onnx")
+    glasses, session = ggl.load("photos", "cpu"), onnx_session()
     for name in (name for name in flags.sizes if name != "48 MP"):
         frame, repeats = np.asarray(photo(SIZES[name])), 1 if name == "12 MP" else 5
         feed = {"images": frame.transpose(2, 0, 1)[None] / np.float32(255)}
@@ -109,11 +137,12 @@ def commands(flags):
         command("12 MP, by the other checkout", "12 MP.jpg", flags.against)
 
 
-PARTS = {"pass": against_a_pass, "sizes": by_size, "command": commands}
+PARTS = {"pass": against_a_pass, "sizes": by_size, "command": commands, "accuracy": accuracy}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS)[:3])
+    parser.add_argument("--data", type=lambda path: Path(path).resolve(), help="for accuracy")
     parser.add_argument("--against", type=lambda path: Path(path).resolve())
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--files", type=int, default=1000)

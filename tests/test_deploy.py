@@ -14,8 +14,10 @@ import pytest
 import torch
 from PIL import Image
 from tiny import assert_close
+from torchvision.transforms.functional import normalize
 
 import ggl as library
+from ggl.classifiers.backbones import transformers_classifier
 from ggl.cli import main
 from ggl.data.dataset import as_pixels
 from ggl.editors.tiled import Tiled
@@ -97,6 +99,8 @@ def test_what_onnx_cannot_hold_is_refused(ggl, refused, small):
     ggl("train-sft", small, "--recipe paper --updates 1 --out paper")
     assert "--format lora" in refused("export paper --out g.onnx")
     assert "--format" in refused("export paper --out g.onnx --format lora")
+    with pytest.raises(library.UserError, match="noise"):
+        torch.export.export(loaded("paper"), (torch.rand(1, 3, 16, 16),))
     replace(read_glasses("photos"), gate=Gate("never")).save(Path("off.safetensors"))
     assert "--policy always" in refused("export off.safetensors --out g.onnx")
 
@@ -155,3 +159,18 @@ def test_a_restorers_tiles_are_few_and_cover_the_photo():
         assert starts[0] == 0 and starts[-1] + side.tile == length and side.tile <= 448
         assert all(side.tile - step >= 32 for step in np.diff(starts))
         assert side.tiles * side.tile < 1.15 * length
+
+
+def test_a_wrapped_head_keeps_its_order_and_a_wrapped_module_moves(ggl, small, vit):
+    ggl("train-sft", small, f"--classifier hf:{vit} --updates 1 --policy never --out run")
+    images, wrapped = torch.rand(2, 3, 16, 16), loaded("run").wrap(f"hf:{vit}")
+    bare = transformers_classifier(str(vit))
+    wanted = bare.run(bare.network, normalize(images, bare.input.mean, bare.input.std))
+    assert_close(wrapped(images), wanted)
+    assert not torch.allclose(loaded("run").classify(images), wanted)
+    assert wrapped.classes[0] == bare.network.config.id2label[0]
+
+    mine = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 16 * 16, 3))
+    model = loaded("run").wrap(mine).to(torch.bfloat16)
+    assert mine[1].weight.dtype == torch.bfloat16
+    assert_close(model(images), mine(images.bfloat16()).float(), 0.02)

@@ -81,11 +81,11 @@ def main(arguments: list[str]) -> None:
     if named:
         _check_free(flags.out, flags.run)
     glasses_path(flags.run)  # a missing run is named before torch loads
-    from ggl.editors.configs import RestorerConfig
+    from ggl.editors.configs import CascadeConfig, RestorerConfig
     from ggl.glasses.file import read_glasses
 
     glasses = read_glasses(flags.run)
-    usual = "onnx" if isinstance(glasses.config, RestorerConfig) else "lora"
+    usual = "onnx" if isinstance(glasses.config, RestorerConfig | CascadeConfig) else "lora"
     is_onnx = (named or flags.format or usual) == "onnx"
     path = flags.out if named else flags.out / ("glasses.onnx" if is_onnx else LORA_FILES[0])
     _check_free(path, flags.run)

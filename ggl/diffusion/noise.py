@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from ggl.data.dataset import as_pixels, content_id
+from ggl.runtime.errors import UserError
 from ggl.runtime.seeds import generator
+from ggl.runtime.tracing import is_being_traced
 
 
 class Noise:
@@ -28,5 +30,9 @@ class ContentNoise:
         self.noise: Noise | None = None
 
     def __call__(self, like: Tensor) -> Tensor:
+        if is_being_traced():
+            raise UserError(
+                "these glasses seed their noise from the pixels, so they can't be a graph"
+            )
         self.noise = self.noise or Noise(0, map(content_id, as_pixels(self.images)))
         return self.noise(like)

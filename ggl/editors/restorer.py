@@ -27,7 +27,7 @@ class Restorer(Editor):
 
     def tile_shape(self, height: int, width: int) -> tuple[int, int]:
         """As few tiles as may be, and no wider than needed: what they share is edited twice."""
-        shared, widest = self.overlap(0), _WIDEST * self.config.tile
+        shared, widest = self.overlap(0), MULTIPLE * ceil_div(_WIDEST * self.config.tile, MULTIPLE)
 
         def fitted(length: int) -> int:
             tiles = Side(larger(length, widest), widest, shared).tiles

@@ -198,15 +198,25 @@ class Glasses(nn.Module):
 
     def wrap(self, classifier: str | Callable[..., Any]) -> Wrapped:
         """`classifier` behind these glasses and their policy, as `evaluate` scores it."""
-        return Wrapped(_for_classifier(self._parts.file, classifier, self.device, self.dtype))
+        file = self._parts.file
+        spec = _other_classifier(classifier, file.classifier)
+        if spec.has_own_head and not (spec.outputs or spec.among):  # its outputs keep their order
+            spec = replace(spec, classes=[])
+        network = classifier if callable(classifier) else None
+        glasses = Glasses(replace(file, classifier=spec), self.device, self.dtype, network)
+        return Wrapped(glasses, classifier if isinstance(classifier, nn.Module) else None)
 
 
 class Wrapped(nn.Module):
     """A classifier behind its glasses: images to logits, under the run's policy."""
 
-    def __init__(self, glasses: Glasses) -> None:
+    def __init__(self, glasses: Glasses, classifier: nn.Module | None) -> None:
         super().__init__()
-        self.glasses = glasses
+        self.glasses, self.classifier = glasses, classifier  # so that .to() moves both
+
+    @property
+    def classes(self) -> list[str]:
+        return self.glasses.classes
 
     def forward(self, images: Images) -> Tensor:
         return self.glasses.classify(images)
@@ -223,7 +233,7 @@ def _pictures(images: Images) -> list[Image.Image]:
     found: list[Any] = list(images) if isinstance(images, list | tuple) else [images]
     if others := [image for image in found if not isinstance(image, Image.Image)]:
         raise ImageError(
-            f"expected a tensor, an array or PIL images, not {type(others[0]).__name__}"
+            f"expected one tensor, one array, or PIL images, not {type(others[0]).__name__}"
         )
     return [upright(image) for image in found]
 
@@ -238,17 +248,6 @@ def _other_classifier(
     if spec.is_users_code and not spec.from_file and not (own and own.is_users_code):
         return replace(spec, classes=[], run_classes=tuple(classes))  # its outputs keep their order
     return spec
-
-
-def _for_classifier(
-    file: GlassesFile,
-    classifier: str | Callable[..., Any] | None,
-    device: torch.device,
-    dtype: torch.dtype,
-) -> Glasses:
-    if classifier is not None:
-        file = replace(file, classifier=_other_classifier(classifier, file.classifier))
-    return Glasses(file, device, dtype, classifier if callable(classifier) else None)
 
 
 def load(
@@ -271,4 +270,7 @@ def load(
     refuse_unused(options, EditorOptions(), unused_flags([file.config], options))
     file = replace(file, config=with_flags(file.config, options))
     file = replace(file, gate=Gate(policy)) if policy else file
-    return _for_classifier(file, classifier, chosen, dtype or devices.pick_dtype(chosen))
+    if classifier is not None:
+        file = replace(file, classifier=_other_classifier(classifier, file.classifier))
+    network = classifier if callable(classifier) else None
+    return Glasses(file, chosen, dtype or devices.pick_dtype(chosen), network)

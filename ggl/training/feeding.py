@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import sys
 from collections.abc import Generator
 from dataclasses import dataclass, replace
@@ -43,6 +44,11 @@ class _InBytes(Dataset[Batch | UserError]):
         return batch._replace(**levels)  # type: ignore[arg-type]
 
 
+def _leave_stopping_to_the_parent(worker: int) -> None:
+    """A scheduler signals every process, and a worker's death would interrupt the checkpoint."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
 def worker_count(batches: Batches) -> int:
     """Degrading takes a core milliseconds an image. Workers are forked, which needs Linux."""
     loader = batches.loader
@@ -66,6 +72,7 @@ def from_workers(batches: Batches, first: int, workers: int) -> Generator[Batch]
         prefetch_factor=_WAITING,
         pin_memory=device.type == "cuda",
         multiprocessing_context="fork",
+        worker_init_fn=_leave_stopping_to_the_parent,
         generator=torch.Generator(),  # or it would draw from the global one
     )
     threads = torch.get_num_threads()
