@@ -62,6 +62,7 @@ def test_table_1_resumes_and_holds_its_runs_figures(
         measured = rows(f"study/results/{name}")
         assert lines[name][:2] == ["6", f"{measured[name]['top1']:.2f}"]
         assert lines[f"base for {name}"][1] == f"{measured['base']['top1']:.2f}"
+    assert lines["grouped-rl"][1] == f"{rows('study/results/grouped-rl')['grouped-rl']['top1']:.2f}"
     assert lines["paper-sft"][-1] == "25.32 / 45.95 / 56.07"
     assert "limit 6" in refused(command, "--limit 7")
 

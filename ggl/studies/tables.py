@@ -8,6 +8,7 @@ import tyro
 
 from ggl.config import CLIP, Config, EvaluateConfig, HardwareOptions, RlConfig, SftConfig
 from ggl.data.corruptions import STANDARD
+from ggl.recipes import RECIPES
 from ggl.runtime.console import say
 from ggl.runtime.errors import UserError
 from ggl.runtime.files import write_json
@@ -23,6 +24,7 @@ Row = dict[str, Any]
 Lines = list[list[str]]
 SETTINGS = "settings.json"
 _HEADS = ["", "n", "top-1", "top-3", "top-5", "published"]
+_ROLLOUTS = 4
 _MAY_CHANGE = ("out", "data", "loras", "device", "precision", "micro_batch", "compile")
 _READING = ("class_names", "skip_unreadable")  # as in a resumed run, these may change too
 
@@ -153,7 +155,11 @@ def _camouflage(study: _Study, alone: Row) -> Lines:
             lines.append(_line("resize only", rows[0]))
         lines.append(_line(f"base for {name}", rows[1], theirs["base"] * (recipe == "paper")))
         lines.append(_line(name, rows[-1], theirs.get(name, ())))
-    return lines + others
+    # As many rollouts as the paper's, without SD 1.5's two quietest steps.
+    batch = max(1, (options.batch or RECIPES["rl", "paper"]["batch"]) // _ROLLOUTS)
+    flags = {"recipe": "paper", "min_std": 0.05, "rollouts": _ROLLOUTS, "batch": batch}
+    grouped = study.evaluate("grouped-rl", study.train("grouped-rl", RlConfig, **flags))
+    return [*lines, _line("grouped-rl", grouped[-1]), *others]
 
 
 def _prompts(study: _Study, alone: Row) -> Lines:
