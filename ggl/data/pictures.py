@@ -1,6 +1,7 @@
 """Images and sheets of images, as PNG files."""
 
 import math
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -54,7 +55,8 @@ def save_edit(path: Path, edited: Image.Image, original: Path, was_grey: bool) -
         if source.has_transparency_data and not source.mode.startswith(("I", "F")):
             edited, mode = _with_alpha(edited, source), f"{mode}A"
     edited = edited if edited.mode == mode else edited.convert(mode)
-    edited.save(path, "PNG", compress_level=1, icc_profile=profile if fits else None)
+    # On photos, runs alone are quicker to find than matches, and make a smaller file.
+    edited.save(path, "PNG", compress_type=zlib.Z_RLE, icc_profile=profile if fits else None)
 
 
 def as_columns(*views: Tensor) -> list[Tensor]:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ggl.data.filters import padded, resized
+from ggl.nets.blocks import Conv3x3
 from ggl.runtime.tracing import ceil_div
 
 _WIDTHS = (32, 64, 96, 128)  # at 1/2 to 1/16 of the image's size
@@ -40,7 +41,7 @@ def _packed(x: Tensor) -> Tensor:
 class _Block(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.first, self.second = _conv(width, width, 3), _conv(width, width, 3)
+        self.first, self.second = Conv3x3(width, width), Conv3x3(width, width)
         self.film = _zeroed(nn.Linear(_CONTEXT, 2 * width))
         self.first.weight.data *= 2  # keeps the variance through the activation
 

@@ -15,7 +15,9 @@ from torch import Tensor
 
 TILE, PATCH = 4, 6
 _POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # and infinity; these round less than 1 and 2 do
-_FEWEST_CHANNELS, _FEWEST_TILES = 96, 16  # below these, the transforms cost more than they save
+# Below these, the transforms cost more than they save. AVX-512 multiplies twice as fast.
+_FEWEST_CHANNELS = 32 if torch.backends.cpu.get_cpu_capability() == "AVX2" else 96
+_FEWEST_TILES = 16
 _STRIP_TILES, _BLOCK_WEIGHTS = 256, 2**16  # so that what is transformed stays in the cache
 
 
