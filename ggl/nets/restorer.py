@@ -47,8 +47,9 @@ class _Block(nn.Module):
 
     def forward(self, h: Tensor, context: Tensor) -> Tensor:
         gain, offset = self.film(context)[..., None, None].chunk(2, 1)
-        h = h + self.second(F.silu(torch.addcmul(offset, self.first(h), 1 + gain)))
-        return F.hardtanh(h, -_LARGEST_FEATURE, _LARGEST_FEATURE)
+        reuses = not torch.is_grad_enabled()  # a backward pass would need copies
+        inner = F.silu(torch.addcmul(offset, self.first(h), 1 + gain), reuses)
+        return F.hardtanh(self.second(inner).add_(h), -_LARGEST_FEATURE, _LARGEST_FEATURE, reuses)
 
 
 class RestorerNet(nn.Module):
