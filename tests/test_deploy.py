@@ -61,7 +61,8 @@ def test_the_photos_glasses_as_onnx_and_the_example_that_uses_them():
 
     classifier = small_classifier()
     torch.onnx.export(classifier, (torch.rand(1, 3, 224, 224),), "classifier.onnx", verbose=False)
-    Image.fromarray(as_pixels(torch.rand(3, 240, 300))).save("photo.png")
+    # Square, since ggl would square another shape first, and so resize it twice.
+    Image.fromarray(as_pixels(torch.rand(3, 300, 300))).save("photo.png")
     assert len(EXAMPLE.read_text().splitlines()) < 30
     tops = set()
     for gate in (Gate("gate", 0.1), Gate("gate", 0.99), Gate("fuse", 0.65)):
