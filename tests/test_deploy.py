@@ -19,11 +19,12 @@ from torchvision.transforms.functional import normalize
 import ggl as library
 from ggl.classifiers.backbones import transformers_classifier
 from ggl.cli import main
-from ggl.data.dataset import as_pixels
+from ggl.data.dataset import as_pixels, image_tensor
 from ggl.editors.tiled import Tiled
 from ggl.glasses import onnx_graph
 from ggl.glasses.file import read_glasses
 from ggl.glasses.gate import Gate
+from ggl.runtime.hub import ASSETS
 
 EXAMPLE = Path(__file__).parents[1] / "examples/onnx_pipeline.py"
 
@@ -46,6 +47,7 @@ def assert_edits_alike(path, glasses, shapes):
 def small_classifier():
     torch.manual_seed(0)
     layers = torch.nn.Conv2d(3, 4, 8, 8), torch.nn.Flatten(), torch.nn.Linear(4 * 28 * 28, 5)
+    layers[-1].bias.data[3] += 1  # one class leads, so its score tells the policies apart
     return torch.nn.Sequential(*layers).eval()
 
 
@@ -62,7 +64,8 @@ def test_the_photos_glasses_as_onnx_and_the_example_that_uses_them():
     classifier = small_classifier()
     torch.onnx.export(classifier, (torch.rand(1, 3, 224, 224),), "classifier.onnx", verbose=False)
     # Square, since ggl would square another shape first, and so resize it twice.
-    Image.fromarray(as_pixels(torch.rand(3, 300, 300))).save("photo.png")
+    photo = image_tensor(Image.open(ASSETS / "anchors.jpg").resize((300, 300)))
+    Image.fromarray(as_pixels(0.4 + 0.15 * photo)).save("photo.png")
     assert len(EXAMPLE.read_text().splitlines()) < 30
     tops = set()
     for gate in (Gate("gate", 0.1), Gate("gate", 0.99), Gate("fuse", 0.65)):
@@ -73,9 +76,9 @@ def test_the_photos_glasses_as_onnx_and_the_example_that_uses_them():
         replace(stored, gate=gate).save(Path("gated.safetensors"))
         wrapped = loaded("gated.safetensors").wrap(lambda x: classifier(at_224(x)))
         wanted = wrapped(Image.open("photo.png"))[0]
-        assert int(answer) == wanted.argmax() and abs(float(top) - wanted.max()) < 5e-3
+        assert int(answer) == wanted.argmax() and abs(float(top) - wanted.max()) < 2e-5
         tops.add(float(top))
-    assert len(tops) == 3
+    assert len(tops) == 3 and np.diff(sorted(tops)).min() > 1e-4
 
 
 def at_224(images):
