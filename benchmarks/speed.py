@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import speed_setup
+import torch
 
 from ggl.cli import HUGE_PAGES
 from ggl.runtime import devices
@@ -118,6 +119,7 @@ def main():
     usual = {"size": (512, 256), "rl_steps": (20, 2), "repeats": (3, 1)}
     vars(flags).update({k: getattr(flags, k) or pair[flags.quick] for k, pair in usual.items()})
     dtype = devices.pick_dtype(flags.device, flags.precision, training=True)
+    dtype = torch.float32 if dtype == torch.float16 else dtype  # the peers don't scale their losses
     flags.dtype, rows = str(dtype).removeprefix("torch."), []
     with tempfile.TemporaryDirectory() as scratch:
         flags.work = (flags.work or Path(scratch)).resolve()

@@ -22,7 +22,6 @@ SAMPLE = ASSETS / "sample.npz"
 DIFFICULTY = 0.5
 PIXEL_WEIGHT = 5.0
 TEMPLATE = "An image of {name}"
-ORACLE_TEMPLATE = "A clear photo of {name}"
 REWARDS = ("log-prob", "logit", "margin", "probability")
 FUNCTION_NAME = re.compile(r"([\w.]+|.+\.py):\w+")
 
@@ -53,7 +52,7 @@ Kind = Literal[
 class DeviceOptions:
     device: str = "auto"
     """auto, cpu, mps, cuda or cuda:N."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     micro_batch: Count | None = None
     """Images a pass. Lower it to save memory; it doesn't change the result."""
 

@@ -1,6 +1,7 @@
 """ggl reproduce and ggl sweep, on tiny random models."""
 
 import csv
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,8 @@ from safetensors.torch import save_file
 
 from ggl.priors import lora
 from ggl.priors.loading import load_prior
+from ggl.runtime.hub import read_json
+from ggl.studies import estimates
 from ggl.training.ppo import PPO
 
 
@@ -75,6 +78,36 @@ def test_only_one_row_of_the_prompts_table_sees_a_label(ggl, rows, models, share
     assert [name for name, row in last.items() if row.get("leaks_label")] == ["oracle-told"]
     assert last["de-camouflage"]["edit"]["prompt"] == "De-camouflage the animal"
     assert len(table("study/table.csv")) == 8
+
+
+def test_the_digits_table_tells_one_row_the_class(ggl, rows, colours, vit):
+    for split in ("train", "test"):
+        for colour, digit in (("red", "3"), ("blue", "7")):
+            shutil.copytree(colours / split / colour, f"digits/{split}/{digit}")
+    flags = "--updates 1 --batch 2 --limit 2 --precision fp32 --out study"
+    ggl(f"reproduce mnist --data digits --classifier probe:{vit}", flags)
+    last = {path.name: list(rows(path).values())[-1] for path in Path("study/results").iterdir()}
+    assert [name for name, row in last.items() if row.get("leaks_label")] == ["oracle-told"]
+    assert read_json(Path("study/results/oracle-told/results.json"))["oracle_prompts"] == ["3", "7"]
+    lines = table("study/table.csv")
+    assert len(lines) == 10 and lines["ppo"][1] == f"{last['ppo']['top1']:.2f}"
+
+
+def test_a_dry_run_estimates_each_row_and_saves_nothing(
+    ggl, refused, models, cod10k, monkeypatch, capsys
+):
+    monkeypatch.setattr(estimates, "_seconds", lambda work: (work(), 36.0)[1])
+    command = f"reproduce cod10k --data {cod10k} {models} --batch 4 --micro-batch 2 --dry-run"
+    ggl(command, "--updates 1000 --limit 4")
+    lines = {
+        words[0]: words[1:]
+        for words in map(str.split, capsys.readouterr().out.split("\n"))
+        if words
+    }
+    for name, passes in {"paper-sft": 2, "paper-rl": 2, "restore": 2, "grouped-rl": 1}.items():
+        assert lines[name][0] == "1,000" and 0 < float(lines[name][1]) - 10 * passes < 2
+    assert not Path("study").exists()
+    assert "does not exist" in refused(command, "--prior ./absent")
 
 
 def test_a_corruption_table_is_at_severity_5(ggl, models, shared):

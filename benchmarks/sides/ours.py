@@ -54,6 +54,7 @@ def update(kind):
     flags |= {"prompt": job.prompt, "guidance": job.guidance} if job.prompt else {}
     flags |= {"recipe": "paper", "steps": job.grid, "strength": harness.strength()}
     flags |= {"precision": "fp32" if dtype == torch.float32 else "bf16", "micro_batch": 1}
+    flags |= {"recompute": "on"} if kind is SftConfig else {}  # as on the peers' side
     loop = assemble(
         resolve(kind, flags | {"compile": "on" if job.compiles else "off"}), flags["out"]
     )

@@ -18,6 +18,7 @@ from ggl.data.images import DepthError, decode, open_clean, open_mask, stored_si
 from ggl.data.listing import Item
 from ggl.runtime import distributed
 from ggl.runtime.console import progress, say
+from ggl.runtime.devices import upload
 from ggl.runtime.errors import UserError
 from ggl.runtime.seeds import digest
 
@@ -50,7 +51,7 @@ def content_id(pixels: np.ndarray) -> int:
 
 def as_tensor(pixels: np.ndarray, device: torch.device) -> Tensor:
     """From uint8 [B, H, W, 3] to floats [B, 3, H, W] in [0, 1]."""
-    return torch.from_numpy(pixels).to(device).permute(0, 3, 1, 2) / 255
+    return upload(torch.from_numpy(pixels), device).permute(0, 3, 1, 2) / 255
 
 
 def image_tensor(image: Image.Image) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 from ggl.data.dataset import THREADS_PAY_ABOVE, WORKERS, Batch, Dataset, as_tensor
 from ggl.data.images import decode, decode_clean, open_mask, squashed
 from ggl.data.listing import Item
+from ggl.runtime.devices import upload
 
 _KEPT_BYTES = 2**28  # of shrunk photos a loader, so that the next row or epoch needn't decode them
 _JOINED_PIXELS = 2**22  # photos at their own size are batched up to this
@@ -84,7 +85,7 @@ class Loader:
         labels = [self.positions[self.data.items[index].label] for index in indices]
         ids = [self.data.ids[index] for index in indices]
         images, *clean = (as_tensor(each, self.device) for each in pixels)
-        return Batch(images, torch.tensor(labels, device=self.device), ids, *clean)
+        return Batch(images, upload(torch.tensor(labels), self.device), ids, *clean)
 
     def __call__(self, indices: Iterable[int]) -> Batch:
         chosen = list(indices)

@@ -1,11 +1,12 @@
 """Randomness that depends on a key alone, never on the batch, the order or the device."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
 from ggl.data.dataset import as_pixels, content_id
+from ggl.runtime.devices import upload
 from ggl.runtime.errors import UserError
 from ggl.runtime.seeds import generator
 from ggl.runtime.tracing import is_being_traced
@@ -19,7 +20,7 @@ class Noise:
 
     def __call__(self, like: Tensor) -> Tensor:
         draws = [torch.randn(like.shape[1:], generator=stream) for stream in self.streams]
-        return torch.stack(draws).to(like.device)
+        return upload(torch.stack(draws), like.device)
 
 
 class ContentNoise:
@@ -36,3 +37,11 @@ class ContentNoise:
             )
         self.noise = self.noise or Noise(0, map(content_id, as_pixels(self.images)))
         return self.noise(like)
+
+
+def in_advance(
+    noise: Callable[[Tensor], Tensor], like: Tensor, count: int
+) -> Callable[[Tensor], Tensor]:
+    """The next `count` draws, made now so that a sampling loop has nothing to upload."""
+    draws = iter([noise(like) for _ in range(count)])
+    return lambda _: next(draws)

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ggl.data.filters import resized
 from ggl.diffusion.guidance import guided
+from ggl.diffusion.noise import in_advance
 from ggl.diffusion.sampler import EpsFn, sample
 from ggl.diffusion.schedule import Schedule
 from ggl.editors.configs import DenoiseConfig, DiffusionConfig
@@ -57,7 +58,8 @@ class DiffusionEditor(Editor):
             return images
         start, eps_fn = self.start(images, context), self.eps_fn(images.shape[0], context)
         schedule, tracking = self.prior.schedule, torch.is_grad_enabled()
-        steps = sample(eps_fn, schedule, start.x, self.times, self.config.eta, context.noise)
+        noise = in_advance(context.noise, start.x, count if self.config.eta else 0)
+        steps = sample(eps_fn, schedule, start.x, self.times, self.config.eta, noise)
         for remaining in range(count, 0, -1):
             with torch.set_grad_enabled(tracking and remaining <= (self.last_steps or count)):
                 x = next(steps).x_next
@@ -95,7 +97,9 @@ class DiffusionEditor(Editor):
         if not x.requires_grad:
             x = x.detach().requires_grad_()
         if self.recomputes:
-            return checkpoint(self.run_unet, x, t, text, use_reentrant=False)
+            return checkpoint(
+                self.run_unet, x, t, text, use_reentrant=False, preserve_rng_state=False
+            )
         return self.run_unet(x, t, text)
 
     def compile_networks(self, compiler: Compiler) -> None:

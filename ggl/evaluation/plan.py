@@ -7,7 +7,6 @@ from typing import NamedTuple
 from ggl.classifiers.spec import ClassifierSpec, own_name
 from ggl.config import (
     CLIP,
-    ORACLE_TEMPLATE,
     SAMPLE,
     SMALL_IMAGE,
     ClassifierOptions,
@@ -17,7 +16,7 @@ from ggl.config import (
 from ggl.data.copies import Seen, merged
 from ggl.data.dataset import Dataset, typical_side
 from ggl.data.listing import Listing
-from ggl.data.names import WORDNET_ID, match_classes, prompts_for
+from ggl.data.names import WORDNET_ID, match_classes
 from ggl.data.readers.discover import read_data
 from ggl.data.splits import check_trainable, checked_split
 from ggl.editors.building import checked_prior
@@ -32,6 +31,7 @@ from ggl.evaluation.testset import (
 from ggl.glasses.classifier_choice import choose_classifier, lender
 from ggl.glasses.file import GlassesFile, read_glasses
 from ggl.glasses.gate import Gate
+from ggl.priors.loading import PriorFiles
 from ggl.recipes import METHODS
 from ggl.runtime.console import say
 from ggl.runtime.errors import UserError
@@ -78,6 +78,14 @@ def _rows(
         if isinstance(row.config, DiffusionConfig):
             checked_prior(row.config, row.lora).check_prompt(options.prompt or "")
     return rows, starts
+
+
+def _oracle_prompts(rows: dict[str, GlassesFile], spec: ClassifierSpec) -> list[str]:
+    priors = (row.config.prior for row in rows.values() if isinstance(row.config, DiffusionConfig))
+    prompts = {tuple(PriorFiles(prior).oracle_prompts(spec.classes)) for prior in priors}
+    if len(prompts) > 1:
+        raise UserError("the runs' priors take different oracle prompts; evaluate them apart")
+    return list(next(iter(prompts), ()))
 
 
 def _classifier_choice(
@@ -169,7 +177,6 @@ def make_plan(
     if given.dataset.class_names:  # they replace the names that the run stored
         renamed = {positions[label.id]: label for label in listing.classes}
         spec = replace(spec, classes=[renamed.get(i, old) for i, old in enumerate(spec.classes)])
-    prompts = prompts_for(spec.classes, ORACLE_TEMPLATE) if config.edit.prompt == "oracle" else []
 
     items = items_to_score(listing, config.subset, has_data)
     side = typical_side(items)
@@ -179,6 +186,7 @@ def make_plan(
     unused |= spec.unused_flags() | damage.unused_flags()
     unused |= {} if needs_training else {"train_data": "no new probe or baseline is fitted"}
     refuse_unused(given, EvaluateConfig(), unused)
+    prompts = _oracle_prompts(rows, spec) if config.edit.prompt == "oracle" else []
 
     training = None
     if origin and source:

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.amp import GradScaler
 
 from ggl.config import DamageOptions
 from ggl.data.dataset import Batch
@@ -33,7 +34,7 @@ from ggl.training.batches import Batches, checked_sets
 from ggl.training.checkpoint import read_checkpoint
 from ggl.training.loop import Loop, Validation
 from ggl.training.objective import Metrics, Progress, UpdateBatch
-from ggl.training.optimiser import Optimiser
+from ggl.training.optimiser import UNSCALED, Optimiser, loss_scaler
 from ggl.training.settings import claimed, write_config
 
 SCHEDULER = {"beta_schedule": "squaredcos_cap_v2"}
@@ -80,7 +81,8 @@ def assemble(config: PriorConfig, folder: Path) -> Loop:
 
     predict = network.velocity if isinstance(network, SmallDDPM) else network.forward
     codec = PixelCodec(shape.channels)
-    objective = Denoising(predict, schedule, codec, options, len(classes), dtype, run.seed)
+    scaler = loss_scaler(device, dtype)
+    objective = Denoising(predict, schedule, codec, options, len(classes), dtype, run.seed, scaler)
     weights, updates_per_epoch = network.state_dict(keep_vars=True), len(sets.train) / batch
 
     def compile_network() -> None:
@@ -93,7 +95,7 @@ def assemble(config: PriorConfig, folder: Path) -> Loop:
         updates_per_epoch=updates_per_epoch,
         objective=objective,
         weights=weights,
-        optimiser=Optimiser(weights, config.optimiser),
+        optimiser=Optimiser(weights, config.optimiser, scaler=scaler),
         validate=Validator(small, network, objective, held_out, batch, updates_per_epoch, folder),
         checkpoint=read_checkpoint(folder, sets.fingerprint),
         compiler=compiler,
@@ -114,6 +116,7 @@ class Denoising:
     classes: int
     dtype: torch.dtype
     seed: int
+    scaler: GradScaler = UNSCALED
 
     def loss(self, images: Tensor, labels: Tensor, source: torch.Generator) -> Tensor:
         x0, options = self.codec.encode(images), self.options
@@ -130,7 +133,7 @@ class Denoising:
             alpha_bar = self.schedule.alpha_bar(t)
             target = alpha_bar.sqrt() * noise - (1 - alpha_bar).sqrt() * x0
             inputs = self.schedule.noised(x0, t).sample(noise), t, context
-        with torch.autocast(x0.device.type, torch.bfloat16, self.dtype == torch.bfloat16):
+        with torch.autocast(x0.device.type, self.dtype, self.dtype != torch.float32):
             return F.mse_loss(self.predict(*inputs), target)
 
     def update(self, batch: UpdateBatch, progress: Progress, step: Callable[[], None]) -> Metrics:
@@ -139,7 +142,7 @@ class Denoising:
         source = generator("batch", self.seed, progress.update, distributed.rank())
         share = len(rows) / len(batch.ids)
         loss = share * self.loss(batch.images[rows], batch.labels[rows], source)
-        loss.backward()
+        self.scaler.scale(loss).backward()
         step()
         return distributed.summed({"loss": loss.item()})
 

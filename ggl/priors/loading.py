@@ -1,5 +1,6 @@
 """A frozen diffusion model: UNet, schedule, codec and, if it takes prompts, text conditioning."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ggl.config import STABLE_DIFFUSION
+from ggl.data.listing import Class
+from ggl.data.names import prompts_for
 from ggl.diffusion.schedule import Schedule
 from ggl.nets import single_file
 from ggl.nets.config import UNetConfig, VAEConfig, refuse_unsupported
@@ -173,6 +176,12 @@ class PriorFiles:
         if prompt and not self.takes_prompts:
             raise UserError(f"{self.name} takes no prompt; drop --prompt or use Stable Diffusion")
 
+    def oracle_prompts(self, classes: Sequence[Class]) -> list[str]:
+        """A small prior's only prompts are its classes."""
+        if self._small:
+            return [str(label) for label in classes]
+        return prompts_for(classes, "A clear photo of {name}")
+
     def check_targets(self, targets: str) -> None:
         if not lora.targeted(self._network(), targets):
             raise UserError(f"{self.name} has no {targets} layer to adapt; add --targets wide")
@@ -200,7 +209,7 @@ class PriorFiles:
             with torch.device("meta"):
                 vae = VAE(self.vae)
             fill(vae, self.tensors("vae"), f"the VAE of {self.name}")
-            place(vae, device, dtype)
+            place(vae, device, torch.float32 if dtype == torch.float16 else dtype)  # it overflows
             codec = LatentCodec(vae)
         text = TextConditioning(embed) if embed else None
         return Prior(unet, self.schedule.to(device), codec, text)

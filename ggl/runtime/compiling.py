@@ -24,6 +24,17 @@ def _has_toolchain(device: torch.device) -> bool:
     return has_compiler and (device.type != "cuda" or has_triton())
 
 
+def _as_cuda_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A replay overwrites the one before, so results are copied, and no gradient may need them."""
+    graphed = torch.compile(function, fullgraph=True, dynamic=False, mode="reduce-overhead")
+
+    def call(*arguments: Any) -> Any:
+        result = graphed(*arguments)
+        return [x.clone() for x in result] if isinstance(result, list) else result.clone()
+
+    return call
+
+
 class Compiler:
     def __init__(self, choice: str, device: torch.device) -> None:
         if choice == "on" and not _has_toolchain(device):
@@ -44,6 +55,7 @@ class Compiler:
         from torch._functorch import config as autograd_config
 
         compiled = torch.compile(function, fullgraph=True, dynamic=False)
+        replayed = _as_cuda_graphs(function) if self.device.type == "cuda" else compiled
         counters, self.has_compiled = utils.counters, True
         shapes = set[tuple[torch.Size, ...]]()
 
@@ -58,7 +70,7 @@ class Compiler:
                     autograd_config.patch(force_non_lazy_backward_lowering=True),
                     config.patch(recompile_limit=_MOST_GRAPHS),
                 ):
-                    return compiled(*arguments)
+                    return (compiled if torch.is_grad_enabled() else replayed)(*arguments)
             except (exc.TorchDynamoException, exc.FailOnRecompileLimitHit) as error:
                 self._give_up(error)
             finally:

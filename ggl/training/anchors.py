@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
+from torch.amp import GradScaler
 
 from ggl.data.dataset import image_tensor
 from ggl.data.filters import resized
@@ -21,6 +22,7 @@ from ggl.runtime.hub import ASSETS
 from ggl.runtime.seeds import digest, generator
 from ggl.training.crops import random_crops
 from ggl.training.objective import Metrics, Objective, Progress, UpdateBatch
+from ggl.training.optimiser import UNSCALED
 
 PHOTOS = ASSETS / "anchors.jpg"  # squares, side by side
 _SMALLEST, _CROP = 224, 128
@@ -50,11 +52,12 @@ class Anchored:
     weight: float
     seed: int
     device: torch.device
+    scaler: GradScaler = UNSCALED
 
     def update(self, batch: UpdateBatch, progress: Progress, step: Callable[[], None]) -> Metrics:
         def anchored_step() -> None:
             if distributed.is_main():  # the processes' gradients are summed
-                (self.weight * self._change(progress.update)).backward()
+                self.scaler.scale(self.weight * self._change(progress.update)).backward()
             step()
 
         return self.objective.update(batch, progress, anchored_step)

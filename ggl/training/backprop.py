@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
 
 from ggl.classifiers.classifier import Classifier
 from ggl.editors.editor import Editor
@@ -16,6 +17,7 @@ from ggl.training.contexts import Contexts
 from ggl.training.crops import Crops
 from ggl.training.losses import Prediction, Term, cross_entropy
 from ggl.training.objective import Metrics, Progress, UpdateBatch
+from ggl.training.optimiser import UNSCALED
 
 
 @dataclass
@@ -26,6 +28,7 @@ class Backprop:
     contexts: Contexts
     micro_batch: int
     crops: Crops | None = None
+    scaler: GradScaler = UNSCALED
 
     def update(self, batch: UpdateBatch, progress: Progress, step: Callable[[], None]) -> Metrics:
         parameters = [p for p in self.editor.parameters() if p.requires_grad]
@@ -40,12 +43,13 @@ class Backprop:
 
             # Each micro-batch counts by its size. A user's own classifier gets no gradient.
             share = len(part.ids) / len(batch.ids)
-            (share * loss).backward(inputs=parameters)
+            self.scaler.scale(share * loss).backward(inputs=parameters)
 
             for name, value in {"loss": loss, **self._label_metrics(prediction)}.items():
                 totals[name] = totals.get(name, 0) + share * value.detach()
         step()
-        return distributed.summed({name: float(total) for name, total in totals.items()})
+        values = torch.stack(list(totals.values())).tolist() if totals else []  # one wait for all
+        return distributed.summed(dict(zip(totals, values, strict=True)))
 
     @torch.no_grad()
     def _label_metrics(self, prediction: Prediction) -> dict[str, Tensor]:

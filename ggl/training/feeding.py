@@ -4,7 +4,7 @@ import os
 import shutil
 import signal
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 from itertools import count
 
@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from ggl.data.dataset import Batch
 from ggl.data.loader import OwnSizeLoader, ahead
 from ggl.runtime import distributed
+from ggl.runtime.devices import upload
 from ggl.runtime.errors import UserError
 from ggl.training.batches import Batches
 from ggl.training.objective import UpdateBatch
@@ -61,11 +62,14 @@ def worker_count(batches: Batches) -> int:
     return min(_MOST_WORKERS, len(os.sched_getaffinity(0)) // share - 1, room // each)
 
 
+def _on_cpu(batches: Batches) -> Batches:
+    return replace(batches, loader=replace(batches.loader, device=torch.device("cpu")))
+
+
 def from_workers(batches: Batches, first: int, workers: int) -> Generator[Batch]:
     device = batches.loader.device
-    on_cpu = replace(batches, loader=replace(batches.loader, device=torch.device("cpu")))
     loader = DataLoader(
-        _InBytes(on_cpu),
+        _InBytes(_on_cpu(batches)),
         batch_size=None,
         sampler=count(first),
         num_workers=workers,
@@ -87,9 +91,24 @@ def from_workers(batches: Batches, first: int, workers: int) -> Generator[Batch]
         torch.set_num_threads(threads)
 
 
+def _from_a_thread(batches: Batches, first: int) -> Iterator[Batch]:
+    """Made on the CPU, since jitter and damage would wait for the device at every random draw."""
+    device, on_cpu = batches.loader.device, _on_cpu(batches)
+
+    def uploaded(update: int) -> Batch:
+        batch = on_cpu(update)
+        assert isinstance(batch, Batch)
+        moved = {name: upload(x, device) for name, x in _pictures(batch).items()}
+        return batch._replace(labels=upload(batch.labels, device), **moved)  # type: ignore[arg-type]
+
+    return ahead(uploaded, count(first))
+
+
 def feed(batches: Batches, first: int) -> Generator[UpdateBatch]:
     """The batch of each update from `first` on."""
     if (workers := worker_count(batches)) > 0:
         yield from from_workers(batches, first, workers)
-    else:  # a CPU has no core to spare
-        yield from (map if batches.loader.device.type == "cpu" else ahead)(batches, count(first))
+    elif batches.loader.device.type == "cpu" or isinstance(batches.loader, OwnSizeLoader):
+        yield from map(batches, count(first))  # no core to spare, or photos that decode lazily
+    else:
+        yield from _from_a_thread(batches, first)

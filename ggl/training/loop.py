@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import OutOfMemoryError, Tensor
 
 from ggl.config import RunOptions
 from ggl.runtime import devices, distributed, runs
@@ -20,6 +20,7 @@ from ggl.training.batches import Batches
 from ggl.training.checkpoint import Checkpoint
 from ggl.training.feeding import feed
 from ggl.training.log import Log
+from ggl.training.memory import Memory
 from ggl.training.objective import Metrics, Objective, Progress, UpdateBatch
 from ggl.training.optimiser import Optimiser
 from ggl.training.queries import Queries
@@ -55,13 +56,17 @@ class Loop:
     compile: Callable[[], None]
     write_settings: Callable[[], None]  # called once nothing can refuse the run
     queries: Queries = field(default_factory=Queries)
+    memory: Memory | None = None
     best_file: str = runs.BEST
     faster_choice: str = ""  # a flag to suggest when the run is too slow
 
     def __post_init__(self) -> None:
-        self.state, saved = replace(self.checkpoint.state), self.checkpoint.weights
+        self.state = replace(self.checkpoint.state)
         self.warmup = WarmupCheck(self.optimiser.options.warmup, self.faster_choice)
-        if saved:
+        self._load_checkpoint()
+
+    def _load_checkpoint(self) -> None:
+        if saved := self.checkpoint.weights:
             check_tensors(self.weights, saved, self.folder / runs.CHECKPOINT)
             for name, weight in self.weights.items():
                 weight.data.copy_(saved[name])
@@ -133,7 +138,7 @@ class Loop:
             state.skipped_in_a_row = 0
             return
         state.skipped += 1
-        state.skipped_in_a_row += 1
+        state.skipped_in_a_row += not self.optimiser.is_finding_its_scale
         if state.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
             raise UserError(
                 f"{MAX_SKIPPED_IN_A_ROW} gradients in a row were not finite; the last good "
@@ -158,10 +163,23 @@ class Loop:
             batch, position = next(batches), Progress(state.update, self.done())
             is_first = not (state.update or state.compiled)
             with self.warmup.watching(batch, self.options.minutes if is_first else None) as watched:
-                metrics = self.objective.update(watched, position, self.step)
+                metrics = self._within_memory(watched, position)
         state.update += 1
         seconds = max(state.seconds - before, 1e-9)
         return metrics | {"images_per_second": len(batch.ids) / seconds}, seconds
+
+    def _within_memory(self, batch: UpdateBatch, position: Progress) -> Metrics:
+        """An update that runs out of memory is undone, and made again in smaller passes."""
+        while True:
+            try:
+                return self.objective.update(batch, position, self.step)
+            except OutOfMemoryError:
+                is_paid_for = self.queries.share_used(self.state.queries + self.queries.pending) < 1
+                if not (is_paid_for and self.memory and self.memory.shrink()):
+                    raise
+            self.optimiser.inner.zero_grad()
+            self._load_checkpoint()  # with several epochs, some steps may have been taken
+            self._take_checkpoint()
 
     def _take_checkpoint(self) -> Checkpoint:
         """A copy from between updates, which can be saved whenever the run is cut short."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
 
 from ggl.classifiers.classifier import Classifier
 from ggl.config import RlConfig, SftConfig
@@ -21,7 +22,6 @@ from ggl.training.backprop import Backprop
 from ggl.training.contexts import Contexts
 from ggl.training.crops import Crops, random_crops
 from ggl.training.grouped_ppo import GroupedPPO
-from ggl.training.objective import Objective
 from ggl.training.ppo import PPO
 from ggl.training.rewards import Reward
 from ggl.training.subspace import Reinforce, ReplayedReinforce
@@ -57,6 +57,7 @@ def make_backprop(
     contexts: Contexts,
     micro_batch: int,
     crops: Crops | None,
+    scaler: GradScaler,
 ) -> Backprop:
     loss = config.loss
     if isinstance(sampler := editor.unwrapped, DiffusionEditor):
@@ -66,9 +67,9 @@ def make_backprop(
         sampler.last_steps = loss.last_steps
     if crops:
         terms = losses.crop_terms(loss)
-        return Backprop(editor.unwrapped, classifier, terms, contexts, micro_batch, crops)
+        return Backprop(editor.unwrapped, classifier, terms, contexts, micro_batch, crops, scaler)
     terms = losses.whole_image_terms(loss, config.damage.leaves_clean_targets)
-    return Backprop(editor, classifier, terms, contexts, micro_batch)
+    return Backprop(editor, classifier, terms, contexts, micro_batch, scaler=scaler)
 
 
 def make_policy_gradient(
@@ -78,15 +79,16 @@ def make_policy_gradient(
     contexts: Contexts,
     micro_batch: int,
     folder: Path,
-) -> Objective:
+    scaler: GradScaler,
+) -> PPO | Reinforce:
     parts = reward, config.rl, contexts, micro_batch, Trajectories(folder)
     if config.rl.group == 1:
         assert isinstance(editor, DiffusionEditor)
-        return (GroupedPPO if config.rl.rollouts > 1 else PPO)(editor, *parts)
+        return (GroupedPPO if config.rl.rollouts > 1 else PPO)(editor, *parts, scaler)
     if isinstance(sampler := editor.unwrapped, DiffusionEditor):
         sampler.recomputes = len(sampler.times) > 2
     kind = Reinforce if config.rl.ppo_epochs == 1 else ReplayedReinforce
-    return kind(editor, *parts, partial(_untuned_edit, editor.unwrapped))
+    return kind(editor, *parts, partial(_untuned_edit, editor.unwrapped), scaler)
 
 
 def _untuned_edit(editor: Editor, images: Tensor, context: Context) -> Tensor:

@@ -5,11 +5,21 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
 
 from ggl.config import OptimiserOptions
 from ggl.runtime import distributed, runs
 from ggl.runtime.archive import Groups, check_tensors
 from ggl.training.soap import Soap, first_state
+
+UNSCALED = GradScaler("cpu", enabled=False)
+
+
+def loss_scaler(device: torch.device, dtype: torch.dtype) -> GradScaler:
+    """Gradients underflow in fp16. The scale starts low, since each overflow costs an update."""
+    scaler = GradScaler(device.type, 2**10, growth_interval=200, enabled=dtype == torch.float16)
+    scaler.scale(torch.ones((), device=device))  # sets it up, even in a process that gets no image
+    return scaler
 
 
 class Optimiser:
@@ -21,8 +31,9 @@ class Optimiser:
         options: OptimiserOptions,
         multiples: Mapping[str, float] | None = None,
         soap: bool = False,
+        scaler: GradScaler = UNSCALED,
     ) -> None:
-        self.options = options
+        self.options, self.scaler = options, scaler
         self.parameters = {name: p for name, p in parameters.items() if p.requires_grad}
         by_rate: dict[float, list[Tensor]] = {}
         for name, parameter in self.parameters.items():
@@ -43,11 +54,18 @@ class Optimiser:
         for group in self.inner.param_groups:
             group["lr"] = group["peak_lr"] * scale
         distributed.sum_gradients(parameters)
+        self.scaler.unscale_(self.inner)
+        self.scaler.update()
         norm = torch.nn.utils.clip_grad_norm_(parameters, options.max_grad_norm or math.inf)
         if is_finite := bool(norm.isfinite()):
             self.inner.step()
         self.inner.zero_grad()
         return is_finite
+
+    @property
+    def is_finding_its_scale(self) -> bool:
+        """If so, a gradient that is not finite is to be expected."""
+        return self.scaler.get_scale() > 1
 
     def state(self) -> Groups:
         """By kind, such as exp_avg, and then by the parameter's name."""
@@ -59,6 +77,7 @@ class Optimiser:
 
     def load_state(self, groups: Groups) -> None:
         """A parameter has all of its tensors, or none if it has never had a gradient."""
+        self.inner.state.clear()
         for name, parameter in self.parameters.items():
             if not (saved := {kind: each[name] for kind, each in groups.items() if name in each}):
                 continue

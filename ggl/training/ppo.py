@@ -9,9 +9,11 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
 
 from ggl.config import RlOptions
 from ggl.data.dataset import Batch
+from ggl.diffusion.noise import in_advance
 from ggl.diffusion.sampler import EpsFn, step_distribution
 from ggl.diffusion.schedule import Gaussian, Schedule
 from ggl.editors.diffusion import DiffusionEditor, Start
@@ -20,6 +22,7 @@ from ggl.priors import lora
 from ggl.runtime.console import tracked
 from ggl.training.contexts import Contexts
 from ggl.training.objective import Metrics, Progress, UpdateBatch
+from ggl.training.optimiser import UNSCALED
 from ggl.training.ratios import Ratios
 from ggl.training.rewards import Reward, all_rewards, reward_metrics
 from ggl.training.trajectories import Trajectories
@@ -63,6 +66,7 @@ class PPO:
     contexts: Contexts
     micro_batch: int
     trajectories: Trajectories
+    scaler: GradScaler = UNSCALED
 
     def __post_init__(self) -> None:
         schedule, times = self.editor.prior.schedule, self.editor.times
@@ -89,7 +93,8 @@ class PPO:
                     # 3. Replay the step under today's weights, and follow the clipped loss.
                     log_prob = self.replay(rollout, index)
                     ratio = ratios.measure(log_prob, rollout.log_probs[index], epoch)
-                    (clipped_loss(ratio, advantages, self.options.clip).sum() / terms).backward()
+                    loss = clipped_loss(ratio, advantages, self.options.clip).sum() / terms
+                    self.scaler.scale(loss).backward()
             step()
         return reward_metrics(rewards) | ratios.metrics()
 
@@ -120,15 +125,16 @@ class PPO:
         start, context = self.begin(part.images, self.contexts(part, progress.share))
         editor, eps_fn = self.editor, self.editor.eps_fn(len(start.x), context)
         states, log_probs = [start.x], {}
+        noise = in_advance(context.noise, start.x, len(editor.times) - 1)
         for index in range(len(editor.times) - 1):
             with torch.set_grad_enabled(bool(differentiate_for) and index in self.steps):
                 policy = self.policy(eps_fn, states[-1], index)
-                states.append(policy.sample(context.noise(states[-1])).detach())
+                states.append(policy.sample(noise(states[-1])).detach())
                 if index in self.steps:
                     log_prob = policy.log_prob(states[-1])
                     log_probs[index] = log_prob.detach()
                     if differentiate_for:
-                        log_prob.sum().backward(inputs=differentiate_for)
+                        self.scaler.scale(log_prob.sum()).backward(inputs=differentiate_for)
         edited = finite_image(editor.decode(states[-1], start))
         decode = editor.prior.codec.decode
         self.trajectories.draw(progress.update, start.images, states[:-1], edited, decode)
@@ -159,5 +165,5 @@ class PPO:
             own = rollout.rewards
             excess = standardised(own, rewards) - advantages_of(own, rewards)
             for index in self.steps if excess.any() else ():
-                ((excess * self.replay(rollout, index)).sum() / terms).backward()
+                self.scaler.scale((excess * self.replay(rollout, index)).sum() / terms).backward()
         return rewards

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.amp import GradScaler
 
 from ggl.config import LARGEST_FOR_OWN_CODE, RlOptions
 from ggl.data.dataset import Batch
@@ -25,6 +26,7 @@ from ggl.runtime.console import tracked
 from ggl.training.contexts import Contexts
 from ggl.training.losses import pixel_error
 from ggl.training.objective import Metrics, Progress, UpdateBatch
+from ggl.training.optimiser import UNSCALED
 from ggl.training.ppo import advantages_of, clipped_loss
 from ggl.training.ratios import Ratios
 from ggl.training.rewards import Reward, all_rewards, reward_metrics
@@ -100,6 +102,7 @@ class Reinforce:
     micro_batch: int
     trajectories: Trajectories
     untuned: Callable[[Tensor, Context], Tensor]  # the editor before any training
+    scaler: GradScaler = UNSCALED
 
     def update(self, batch: UpdateBatch, progress: Progress, step: Callable[[], None]) -> Metrics:
         rewards = []
@@ -108,7 +111,7 @@ class Reinforce:
             group = self.roll_out(part, output.detach(), progress)
             log_probs = group.space.log_prob(output, group.actions)
             loss = -(group.advantages * log_probs).mean() + self.penalties(group, output, progress)
-            (loss * len(part.ids) / len(batch.ids)).backward()
+            self.scaler.scale(loss * len(part.ids) / len(batch.ids)).backward()
             rewards.append(group.rewards)
         step()
         return reward_metrics(all_rewards(rewards))
@@ -167,7 +170,7 @@ class ReplayedReinforce(Reinforce):
                 ratio = ratios.measure(log_probs, group.log_probs, epoch)
                 loss = clipped_loss(ratio, group.advantages, self.options.clip).mean()
                 loss = loss + self.penalties(group, output, progress)
-                (loss * len(output) / len(batch.ids)).backward()
+                self.scaler.scale(loss * len(output) / len(batch.ids)).backward()
             step()
         rewards = all_rewards([group.rewards for group in groups])
         return reward_metrics(rewards) | ratios.metrics()

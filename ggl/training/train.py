@@ -11,12 +11,11 @@ from ggl.classifiers.functions import check_gradient
 from ggl.classifiers.probe import fit_probe
 from ggl.classifiers.pseudo_labels import AGREEMENT, with_pseudo_labels
 from ggl.classifiers.spec import ClassifierSpec, own_name
-from ggl.config import CLIP, ORACLE_TEMPLATE, SAMPLE_CLASSIFIER, RlConfig, SftConfig
+from ggl.config import CLIP, SAMPLE_CLASSIFIER, RlConfig, SftConfig
 from ggl.data.augment import WIDEST_VIEW
 from ggl.data.dataset import check_masks, typical_side
 from ggl.data.listing import Listing
 from ggl.data.loader import Loader, make_loader
-from ggl.data.names import prompts_for
 from ggl.data.readers.discover import read_data
 from ggl.data.splits import check_trainable, for_training, has_validation
 from ggl.editors.building import checked_prior
@@ -25,6 +24,7 @@ from ggl.editors.configs import DiffusionConfig, EditorConfig, RestorerConfig
 from ggl.editors.diffusion import sampler_times
 from ggl.glasses.classifier_choice import choose_classifier, lender
 from ggl.glasses.file import GlassesFile
+from ggl.priors.loading import PriorFiles
 from ggl.runtime import devices, distributed, runs
 from ggl.runtime.console import say
 from ggl.runtime.errors import UserError
@@ -36,6 +36,7 @@ from ggl.training.checkpoint import read_checkpoint
 from ggl.training.contexts import Contexts, Oracle
 from ggl.training.crops import Crops
 from ggl.training.loop import Loop
+from ggl.training.memory import Memory
 from ggl.training.objective import Objective
 from ggl.training.objective_setup import (
     crop_side,
@@ -43,7 +44,7 @@ from ggl.training.objective_setup import (
     make_policy_gradient,
     soften_gradients,
 )
-from ggl.training.optimiser import Optimiser
+from ggl.training.optimiser import Optimiser, loss_scaler
 from ggl.training.ppo import random_steps
 from ggl.training.queries import Queries
 from ggl.training.rewards import Reward
@@ -169,20 +170,27 @@ def assemble(
     # 4. Choose the objective and the learning rates.
     contexts, batch_size = Contexts(run.seed, oracle), config.optimiser.batch
     rates = {"restorer": _RESTORER_RATE if on_crops else _RESTORER_RATE / 2}
-    objective: Objective
+    scaler = loss_scaler(device, dtype)
     if isinstance(config, SftConfig):
         compared = classifier if config.loss.feature_weight else None
         crops = None
         if on_crops:
             tile = crop_side(editor, compared, loader)
             crops = Crops.for_restorer(tile, batch_size) if has_restorer else Crops(tile)
-        objective = make_backprop(config, editor, classifier, contexts, micro_batch, crops)
+        backprop = make_backprop(config, editor, classifier, contexts, micro_batch, crops, scaler)
+        memory = Memory(backprop, validator, may_recompute=config.loss.recompute == "auto")
     else:
         assert reward
-        objective = make_policy_gradient(config, editor, reward, contexts, micro_batch, folder)
+        policy = make_policy_gradient(config, editor, reward, contexts, micro_batch, folder, scaler)
+        memory = Memory(policy, validator, may_recompute=False)
         rates |= dict.fromkeys(("gains", "fine_detail"), config.rl.tone_rate)
+    batches = _batches(config, loader, on_crops and has_restorer)
+    if device.type == "cuda" and not hardware.micro_batch:
+        memory.fill(batches(0), device)
+    objective: Objective = memory.objective
     if config.anchor_weight and isinstance(edit, RestorerConfig) and not config.damage.has_good:
-        objective = Anchored(objective, editor.unwrapped, config.anchor_weight, run.seed, device)
+        weight = config.anchor_weight
+        objective = Anchored(objective, editor.unwrapped, weight, run.seed, device, scaler)
     weights = {name: p for name, p in editor.unwrapped.named_parameters() if p.requires_grad}
 
     # 5. Say what gets saved.
@@ -207,17 +215,18 @@ def assemble(
     return Loop(
         folder=folder,
         options=run,
-        batch=_batches(config, loader, on_crops and has_restorer),
+        batch=batches,
         updates_per_epoch=len(sets.train) / batch_size,
         objective=objective,
         weights=weights,
-        optimiser=Optimiser(weights, config.optimiser, rates, soap=has_restorer),
+        optimiser=Optimiser(weights, config.optimiser, rates, has_restorer, scaler),
         validate=partial(validated_glasses, validator, glasses),
         checkpoint=replace(checkpoint, probe=spec.probe),
         compiler=compiler,
         compile=compile_models,
         write_settings=write_settings,
         queries=queries,
+        memory=memory,
         faster_choice="" if isinstance(edit, RestorerConfig) else "--editor restorer",
     )
 
@@ -256,7 +265,8 @@ def _classifier_spec(
 def _oracle(config: Config, edit: EditorConfig, spec: ClassifierSpec) -> Oracle | None:
     if config.edit.prompt != "oracle" or not isinstance(edit, DiffusionConfig):
         return None
-    return Oracle(prompts_for(spec.classes, ORACLE_TEMPLATE), edit.guidance, config.anneal)
+    prompts = PriorFiles(edit.prior).oracle_prompts(spec.classes)
+    return Oracle(prompts, edit.guidance, config.anneal)
 
 
 def _check_editor(config: Config, edit: EditorConfig, init: GlassesFile | None) -> None:
