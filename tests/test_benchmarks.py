@@ -134,3 +134,13 @@ def test_corrupt(script, colours, monkeypatch):
 def test_ppo(script, colours, vit):
     flags = f"--classifier probe:{vit} --updates 1 --batch 2 --only weighed rollouts"
     assert script("ppo.py", colours, "out", flags).count("RESULT") == 2
+
+
+def test_feeding(script):
+    assert script("feeding.py", "--side 96 --count 14 --workers 1").count("RESULT") == 3
+
+
+def test_memory(script, formats):
+    printed = script("memory.py", formats, "--size 64 --only editing restore").splitlines()
+    editing, restore = ([float(x) for x in line.split()[1:]] for line in printed[-2:])
+    assert editing[0] < restore[0] < restore[1] < restore[2]  # bf16, fp16 and fp32

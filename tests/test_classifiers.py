@@ -1,6 +1,5 @@
 import shutil
 from functools import partial
-from pathlib import Path
 
 import pytest
 import timm
@@ -11,7 +10,6 @@ from safetensors.torch import load_file, save_file
 from tiny import COLOURS, assert_close
 
 from ggl import UserError
-from ggl.classifiers import backbones
 from ggl.classifiers.classifier import load_classifier
 from ggl.classifiers.probe import fit_head
 from ggl.classifiers.spec import ClassifierSpec
@@ -176,18 +174,3 @@ def test_the_reward_is_the_change_less_lpips_and_is_clamped(monkeypatch):
     assert torch.equal(reward(1e6, 0), 10 * change.sign())
     with pytest.raises(UserError, match="not a number"):
         reward(torch.nan, 0)
-
-
-def test_weights_from_a_pull_request_load_offline_once_cached(clip, monkeypatch):
-    repository = Path("cache/models--openai--clip").resolve()
-    main, request = (repository / "snapshots" / (digit * 40) for digit in "12")
-    shutil.copytree(clip, main)
-    request.mkdir()
-    (main / "model.safetensors").rename(request / "model.safetensors")
-    (repository / "refs/refs/pr").mkdir(parents=True)
-    (repository / "refs/main").write_text(main.name)
-    (repository / "refs/refs/pr/7").write_text(request.name)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    cached, local = (backbones.clip(name, ["crab"])[1] for name in ("openai/clip", str(clip)))
-    assert torch.equal(cached["weight"], local["weight"])

@@ -60,6 +60,11 @@ class Prior:
         return self.unet.config.sample_size * self.codec.scale
 
 
+def vae_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Stable Diffusion's VAE can overflow fp16."""
+    return torch.float32 if dtype == torch.float16 else dtype
+
+
 class PriorFiles:
     """A prior's configs, checked without loading its weights."""
 
@@ -209,7 +214,7 @@ class PriorFiles:
             with torch.device("meta"):
                 vae = VAE(self.vae)
             fill(vae, self.tensors("vae"), f"the VAE of {self.name}")
-            place(vae, device, torch.float32 if dtype == torch.float16 else dtype)  # it overflows
+            place(vae, device, vae_dtype(dtype))
             codec = LatentCodec(vae)
         text = TextConditioning(embed) if embed else None
         return Prior(unet, self.schedule.to(device), codec, text)
