@@ -12,11 +12,13 @@ from tiny import assert_close
 import ggl as library
 from ggl.diffusion.noise import Noise
 from ggl.editors.diffusion import DiffusionEditor
-from ggl.runtime import compiling, devices
+from ggl.runtime import compiling, devices, distributed
 from ggl.training.backprop import Backprop
 from ggl.training.feeding import feed
+from ggl.training.memory import rehearse
 from ggl.training.objective import Progress
 from ggl.training.optimiser import Optimiser
+from ggl.training.ppo import PPO
 
 CUDA = "--device cuda"
 pytestmark = pytest.mark.filterwarnings("ignore:.*CUDA is not available")
@@ -125,6 +127,28 @@ def test_a_trial_sizes_the_micro_batch(latent, trainer, flags, room, expected):
     assert not loop.queries.pending and all(x.grad is None for x in loop.weights.values())
 
 
+def test_a_trial_that_runs_out_of_memory_waits_for_no_other_process(card, latent, monkeypatch):
+    loop, others = assembled("sft", latent, CUDA, "--micro-batch 4"), []
+
+    def failing(*_):
+        others.append(distributed.world_size() - 1)
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    batch = loop.batch(0)
+    monkeypatch.setattr(Backprop, "update", failing)
+    monkeypatch.setattr(distributed, "gathered", lambda room: [room, 100])
+    for name, value in {"LOCAL_RANK": "0", "RANK": "0", "WORLD_SIZE": "2"}.items():
+        monkeypatch.setenv(name, value)
+    loop.memory.fill(batch, torch.device("cuda"))
+    assert others == [0, 0] and loop.objective.micro_batch == 1 and loop.objective.editor.recomputes
+
+
+def test_a_rehearsal_on_one_image_replays_nothing(latent, monkeypatch):
+    loop = assembled("rl", latent, "--micro-batch 1")
+    monkeypatch.setattr(PPO, "replay", lambda *_: pytest.fail("a dry run would time this too"))
+    rehearse(loop.objective, loop.batch(0))
+
+
 def test_steps_are_recomputed_only_if_one_image_would_not_fit(latent):
     for free, recomputes in ((200, False), (100, True)):
         with pretend_cuda(free=free, each=100):
@@ -208,4 +232,6 @@ def test_only_passes_without_a_gradient_are_cuda_graphs(monkeypatch):
     with torch.no_grad():
         first = run(torch.ones(2))
     run(torch.zeros(2))
-    assert modes == ["reduce-overhead", None] and first.tolist() == [-1, -1]
+    with torch.no_grad():
+        compiling.Compiler("auto", torch.device("cuda"), training=True)(torch.neg)(first)
+    assert modes == ["reduce-overhead", None, None] and first.tolist() == [-1, -1]

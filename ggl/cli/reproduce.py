@@ -14,7 +14,7 @@ def _dry_run(options: TableOptions) -> None:
     from ggl.studies.estimates import estimate
 
     say(f"\n{aligned(estimate(Study(options)))}\n")
-    say("Rough, uncompiled and from the start of each run. Nothing was saved.")
+    say("Rough, uncompiled, and without other rows that need no training. Nothing was saved.")
 
 
 def main(arguments: list[str]) -> None:

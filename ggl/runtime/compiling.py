@@ -36,10 +36,12 @@ def _as_cuda_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Compiler:
-    def __init__(self, choice: str, device: torch.device) -> None:
+    def __init__(self, choice: str, device: torch.device, training: bool = False) -> None:
         if choice == "on" and not _has_toolchain(device):
             raise UserError("--compile on needs a C++ compiler, and Triton on CUDA; drop the flag")
         self.choice, self.device = choice, device
+        # CUDA graphs keep their memory to themselves, and training needs it for gradients.
+        self.replays = device.type == "cuda" and not training
         self.seconds = 0.0  # spent compiling so far, which timings leave out
         self.has_compiled = self.failed = False
 
@@ -55,7 +57,7 @@ class Compiler:
         from torch._functorch import config as autograd_config
 
         compiled = torch.compile(function, fullgraph=True, dynamic=False)
-        replayed = _as_cuda_graphs(function) if self.device.type == "cuda" else compiled
+        replayed = _as_cuda_graphs(function) if self.replays else compiled
         counters, self.has_compiled = utils.counters, True
         shapes = set[tuple[torch.Size, ...]]()
 

@@ -64,7 +64,8 @@ def set_up(device: str, precision: str, compile: str = "off", training: bool = F
     """How every command starts."""
     chosen = pick_device(device)
     keep_freed_memory()
-    return Hardware(chosen, pick_dtype(chosen, precision, training), Compiler(compile, chosen))
+    dtype = pick_dtype(chosen, precision, training)
+    return Hardware(chosen, dtype, Compiler(compile, chosen, training))
 
 
 def micro_batch_for(device: torch.device, size: int, training: bool) -> int:

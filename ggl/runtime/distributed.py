@@ -3,15 +3,27 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
+_is_alone = ContextVar("is_alone", default=False)
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Work as if there were no other process, so that a failure leaves none of them waiting."""
+    with _is_alone.set(True):
+        yield
+
+
 def world_size() -> int:
     # Schedulers set WORLD_SIZE for jobs that were never meant to join up; torchrun sets both.
-    return int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
+    has_others = "LOCAL_RANK" in os.environ and not _is_alone.get()
+    return int(os.environ.get("WORLD_SIZE", 1)) if has_others else 1
 
 
 def rank() -> int:

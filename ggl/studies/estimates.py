@@ -15,10 +15,9 @@ from ggl.editors.editor import Context
 from ggl.evaluation.plan import Plan, make_plan
 from ggl.runtime import devices
 from ggl.runtime.console import say
-from ggl.studies.study import Study
+from ggl.studies.study import WITH_BASE, Study
 from ggl.studies.tables import Lines
-from ggl.training.memory import FirstPart
-from ggl.training.objective import Progress
+from ggl.training.memory import rehearse
 from ggl.training.train import assemble
 
 
@@ -53,7 +52,7 @@ def _training(study: Study, name: str) -> Cost:
     objective, batch = loop.memory.objective, loop.batch(0)
     part = next(iter(batch.own_parts(loop.memory.images)))
     validated = loop.options.validations * len(loop.memory.validator.loader.data)
-    learning = _seconds(lambda: objective.update(FirstPart(batch), Progress(1, 0), lambda: None))
+    learning = _seconds(lambda: rehearse(objective, batch))
     with torch.no_grad():
         context = Context(Noise(0, part.ids))
         editing = _seconds(lambda: objective.editor.edit(part.images, context))
@@ -64,7 +63,7 @@ def _training(study: Study, name: str) -> Cost:
 def estimate(study: Study) -> Lines:
     hardware = study.options.hardware
     device, dtype, _ = devices.set_up(hardware.device, hardware.precision)
-    lines, total = [["", "updates", "hours", "peak GiB"]], 0.0
+    lines, total = [["", "updates", "hours", f"peak GiB{' so far' * (device.type != 'cuda')}"]], 0.0
 
     def add(name: str, updates: int, seconds: float) -> None:
         nonlocal total
@@ -84,7 +83,7 @@ def estimate(study: Study) -> Lines:
             continue
         say(f"\n== timing {name}")
         cost = _training(study, name)
-        edits = cost.validated + 2 * len(plan.test)  # the base's, and the run's
+        edits = cost.validated + (1 + (name in WITH_BASE)) * len(plan.test)
         scoring = edits * (cost.edit_seconds + 2 * classifying)
         add(name, cost.updates, cost.updates * cost.update_seconds + scoring)
     return [*lines, ["in all", "", f"{total:.2f}", ""]]

@@ -19,6 +19,8 @@ from ggl.training.settings import resolve
 
 Row = dict[str, Any]
 SETTINGS = "settings.json"
+# Each other run has the sampler, and so the base, of one of these.
+WITH_BASE = ("paper-sft", "paper-rl", "restore", "sft", "ppo")
 _ROLLOUTS = 4
 _DIGITS_PROBE = "probe:timm/resnet18.a1_in1k@32"
 _MAY_CHANGE = ("out", "data", "loras", "device", "precision", "micro_batch", "compile", "dry_run")

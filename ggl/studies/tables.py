@@ -7,7 +7,7 @@ from ggl.runtime.hub import CLASSIFIER_NAME
 from ggl.runtime.runs import glasses_path
 from ggl.runtime.seeds import digest
 from ggl.studies import published
-from ggl.studies.study import SETTINGS, Row, Study, TableOptions, checked_settings
+from ggl.studies.study import SETTINGS, WITH_BASE, Row, Study, TableOptions, checked_settings
 
 Lines = list[list[str]]
 _HEADS = ["", "n", "top-1", "top-3", "top-5", "published"]
@@ -42,7 +42,7 @@ def _camouflage(study: Study, alone: Row) -> Lines:
     if probe := _probe(options):
         lines.append(_line("linear probe", study.evaluate("probe", classifier=probe)[0]))
     for name in study.runs:
-        has_base = name != "grouped-rl"  # which shares paper-rl's
+        has_base = name in WITH_BASE
         rows = study.evaluate(name, study.train(name), base=has_base)
         if name == "paper-sft":  # there, the original has been to the prior's size and back
             lines.append(_line("resize only", rows[0]))
@@ -68,7 +68,7 @@ def _digits(study: Study, alone: Row) -> Lines:
     """The paper's experiments, at a scale that needs no GPU and has no published figure."""
     lines = [_HEADS]
     for name in study.runs:
-        has_base = name in ("sft", "ppo")  # the runs after each have its sampler
+        has_base = name in WITH_BASE
         rows = study.evaluate(name, study.train(name), base=has_base)
         if name == "sft":  # with the runs' probe, which never met their validation images
             lines.append(_line("classifier alone", rows[0]))

@@ -110,5 +110,7 @@ def feed(batches: Batches, first: int) -> Generator[UpdateBatch]:
         yield from from_workers(batches, first, workers)
     elif batches.loader.device.type == "cpu" or isinstance(batches.loader, OwnSizeLoader):
         yield from map(batches, count(first))  # no core to spare, or photos that decode lazily
+    elif distributed.world_size() > 1 and not batches.damage.degrade:  # each has one CPU thread
+        yield from ahead(batches, count(first))
     else:
         yield from _from_a_thread(batches, first)

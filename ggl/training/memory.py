@@ -23,9 +23,7 @@ _USABLE = 0.8  # of free memory; the rest is for the optimiser's state and the a
 
 
 @dataclass
-class FirstPart:
-    """A batch that ends after one micro-batch."""
-
+class _FirstPart:
     batch: UpdateBatch
 
     @property
@@ -34,6 +32,15 @@ class FirstPart:
 
     def own_parts(self, size: int) -> Iterator[Batch]:
         return islice(self.batch.own_parts(size), 1)
+
+
+def rehearse(objective: Backprop | PPO | Reinforce, batch: UpdateBatch, share: float = 0) -> None:
+    """One micro-batch of an update at this share of the run. It leaves no gradient."""
+    try:
+        with distributed.alone(), warnings.catch_warnings(action="ignore"):  # one reward's spread
+            objective.update(_FirstPart(batch), Progress(1, share), lambda: None)
+    finally:
+        objective.editor.zero_grad()
 
 
 @dataclass
@@ -63,24 +70,20 @@ class Memory:
         return was != wanted
 
     def _bytes_an_image(self, batch: UpdateBatch, device: torch.device) -> int:
-        """The trial leaves no gradient, and spends no query."""
+        """The trial spends no query."""
         changes: dict[str, Any] = {"micro_batch": self._rollouts}
         if not isinstance(self.objective, Backprop):
             changes["reward"] = lambda edited, *_: torch.arange(len(edited)).to(edited)
         trial, before = replace(self.objective, **changes), torch.cuda.memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)
-        try:
-            for share in (0, 1):  # guidance fades during a run, and crops grow
-                trial.update(FirstPart(batch), Progress(1, share), lambda: None)
-        finally:
-            trial.editor.zero_grad()
+        for share in (0, 1):  # guidance fades during a run, and crops grow
+            rehearse(trial, batch, share)
         return max(1, torch.cuda.max_memory_allocated(device) - before)
 
     def _room(self, batch: UpdateBatch, device: torch.device) -> int:
         """In images."""
         room = 0
-        # PPO warns that one reward has no spread.
-        with suppress(torch.OutOfMemoryError), warnings.catch_warnings(action="ignore"):
+        with suppress(torch.OutOfMemoryError):
             each = self._bytes_an_image(batch, device)
             torch.cuda.empty_cache()
             room = int(_USABLE * torch.cuda.mem_get_info(device)[0] / each)

@@ -15,9 +15,13 @@ from ggl.training.soap import Soap, first_state
 UNSCALED = GradScaler("cpu", enabled=False)
 
 
-def loss_scaler(device: torch.device, dtype: torch.dtype) -> GradScaler:
-    """Gradients underflow in fp16. The scale starts low, since each overflow costs an update."""
-    scaler = GradScaler(device.type, 2**10, growth_interval=200, enabled=dtype == torch.float16)
+def loss_scaler(device: torch.device, dtype: torch.dtype, replays: bool = False) -> GradScaler:
+    """Gradients underflow in fp16. The scale starts low, since each overflow costs an update.
+
+    `replays` for PPO's later epochs, whose loss is divided among thousands of steps.
+    """
+    start = 2 ** (16 if replays else 10)
+    scaler = GradScaler(device.type, start, growth_interval=200, enabled=dtype == torch.float16)
     scaler.scale(torch.ones((), device=device))  # sets it up, even in a process that gets no image
     return scaler
 

@@ -164,6 +164,6 @@ class PPO:
         for rollout in rollouts:
             own = rollout.rewards
             excess = standardised(own, rewards) - advantages_of(own, rewards)
-            for index in self.steps if excess.any() else ():
+            for index in self.steps if (excess.abs() > 0).any() else ():
                 self.scaler.scale((excess * self.replay(rollout, index)).sum() / terms).backward()
         return rewards

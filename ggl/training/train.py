@@ -170,7 +170,8 @@ def assemble(
     # 4. Choose the objective and the learning rates.
     contexts, batch_size = Contexts(run.seed, oracle), config.optimiser.batch
     rates = {"restorer": _RESTORER_RATE if on_crops else _RESTORER_RATE / 2}
-    scaler = loss_scaler(device, dtype)
+    replays = isinstance(config, RlConfig) and config.rl.group == 1 and config.rl.ppo_epochs > 1
+    scaler = loss_scaler(device, dtype, replays)
     if isinstance(config, SftConfig):
         compared = classifier if config.loss.feature_weight else None
         crops = None
