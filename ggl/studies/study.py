@@ -108,10 +108,12 @@ def _camouflage_runs(batch: int | None) -> dict[str, Run]:
 
 
 def _digit_runs(batch: int | None, updates: int | None) -> dict[str, Run]:
-    """The prior has no attention, and the runs are short, hence the targets and the rate."""
-    sft = {"recipe": "paper", "steps": 10, "targets": "wide", "lr": 1e-3, "augment": False}
-    sft |= {"updates": updates or 200, "validations": 1}
-    rl = sft | {"reward": "log-prob", "batch": batch or 64}
+    """The prior has no attention, and the runs are short, hence the LoRA and the rate."""
+    shared = {"recipe": "paper", "steps": 10, "augment": False, "validation_size": 500}
+    shared |= {"targets": "wide", "rank": 16, "lr": 2e-3, "lr_decay": True}
+    sft = shared | {"updates": updates or 200, "validations": 1}
+    rl = shared | {"updates": updates or 420, "validations": 6}
+    rl |= {"reward": "log-prob", "batch": batch or 64}
     grouped = rl | {"min_std": 0.02, "rollouts": 8, "batch": max(1, (batch or 64) // 8)}
     return {
         "sft": (SftConfig, sft),
