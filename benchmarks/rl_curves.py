@@ -37,6 +37,6 @@ if __name__ == "__main__":
         axes.set(xlabel=("minutes", "queries")[column], ylim=(0, 100))
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].set_ylabel("validation top-1, %")
-    figure.axes[1].legend(frameon=False, loc="lower right")
+    figure.axes[1].legend(frameon=False, fontsize=8)
     figure.savefig(sys.argv[1], dpi=100)
     print(curves)
