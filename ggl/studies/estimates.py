@@ -15,6 +15,7 @@ from ggl.editors.editor import Context
 from ggl.evaluation.plan import Plan, make_plan
 from ggl.runtime import devices
 from ggl.runtime.console import say
+from ggl.runtime.records import updated
 from ggl.studies.study import WITH_BASE, Study
 from ggl.studies.tables import Lines
 from ggl.training.memory import rehearse
@@ -47,7 +48,7 @@ def _classifying(plan: Plan, device: torch.device, dtype: torch.dtype) -> float:
 
 def _training(study: Study, name: str) -> Cost:
     with TemporaryDirectory() as scratch:
-        loop = assemble(study.training(name), Path(scratch))
+        loop = assemble(updated(study.training(name), {"dry_run": True}), Path(scratch))
     assert loop.memory
     objective, batch = loop.memory.objective, loop.batch(0)
     part = next(iter(batch.own_parts(loop.memory.images)))
