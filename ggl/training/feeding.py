@@ -85,8 +85,8 @@ def from_workers(batches: Batches, first: int, workers: int) -> Generator[Batch]
         for batch in loader:
             if isinstance(batch, UserError):
                 raise batch
-            moved = {k: x.to(device, non_blocking=True) / 255 for k, x in _pictures(batch).items()}
-            yield batch._replace(labels=batch.labels.to(device, non_blocking=True), **moved)
+            moved = {k: upload(x, device) / 255 for k, x in _pictures(batch).items()}
+            yield batch._replace(labels=upload(batch.labels, device), **moved)
     finally:
         torch.set_num_threads(threads)
 

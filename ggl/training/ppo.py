@@ -164,6 +164,7 @@ class PPO:
         for rollout in rollouts:
             own = rollout.rewards
             excess = standardised(own, rewards) - advantages_of(own, rewards)
-            for index in self.steps if (excess.abs() > 0).any() else ():
+            is_past = (excess.abs() > 0).any()  # false for the NaN of a lone reward
+            for index in self.steps if is_past else ():
                 self.scaler.scale((excess * self.replay(rollout, index)).sum() / terms).backward()
         return rewards
